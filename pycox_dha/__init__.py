@@ -1,0 +1,59 @@
+"""Deep Hazard Analysis and harmonic-mean reweighting for pycox, lifelines and scikit-survival."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pycox_dha import datasets, evaluation, losses, nets, plotting
+    from pycox_dha._checks import ExtrapolationWarning
+    from pycox_dha._dha import DHA
+    from pycox_dha._estimators import DHASurvivalAnalysis, HarmonicCoxSurvivalAnalysis
+    from pycox_dha._eval_surv import EvalSurv
+    from pycox_dha._fitter import HarmonicCoxFitter
+    from pycox_dha._harmonic_cox_ph import HarmonicCoxPH
+    from pycox_dha._storage import load, save
+    from pycox_dha._target import Target
+
+__all__ = [
+    "DHA",
+    "DHASurvivalAnalysis",
+    "EvalSurv",
+    "ExtrapolationWarning",
+    "HarmonicCoxFitter",
+    "HarmonicCoxPH",
+    "HarmonicCoxSurvivalAnalysis",
+    "Target",
+    "datasets",
+    "evaluation",
+    "load",
+    "losses",
+    "nets",
+    "plotting",
+    "save",
+]
+
+# Names load on first use, so that a lifelines user does not wait for torch.
+_HOMES = {
+    "DHA": "_dha",
+    "DHASurvivalAnalysis": "_estimators",
+    "EvalSurv": "_eval_surv",
+    "ExtrapolationWarning": "_checks",
+    "HarmonicCoxFitter": "_fitter",
+    "HarmonicCoxPH": "_harmonic_cox_ph",
+    "HarmonicCoxSurvivalAnalysis": "_estimators",
+    "Target": "_target",
+    "load": "_storage",
+    "save": "_storage",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,158 @@
+"""Checks of numbers, times and sizes that every interface shares."""
+
+import sys
+import warnings
+from collections.abc import Hashable, Iterable, Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+MAX_PREDICTED_VALUES = 2**29  # 4 GiB of float64
+
+
+class ExtrapolationWarning(UserWarning):
+    """A prediction was asked for past the longest follow-up in the training data."""
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """Warn at the line that called into this package."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("pycox_dha."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+def listed(items: Iterable[Any], most: int = 12) -> str:
+    """Quote the first few of `items` for a message."""
+    names = [repr(item.item() if isinstance(item, np.generic) else item) for item in items]
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def as_numbers(values: Any, name: str) -> np.ndarray:
+    """Return an array, tensor, list or pandas object as a numeric array, with gaps as NaN.
+
+    The result may share memory with `values`, so do not write to it.
+    """
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+    if np.ma.isMaskedArray(values):
+        values = values.astype(float).filled(np.nan)
+    array = np.asarray(values)
+    if array.dtype.kind == "O":
+        kind = pd.api.types.infer_dtype(array.ravel(), skipna=True)
+        if kind in ("integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"):
+            return np.where(pd.isna(array), np.nan, array).astype(float)
+    elif array.dtype.kind in "biuf":
+        return array
+    advice = "Convert it to numbers."
+    if array.dtype.kind in "mM":
+        advice = "Give a number of days or another unit, such as `(stop - start).dt.days`."
+    raise TypeError(f"{name} must hold numbers, but holds {listed(array.ravel()[:3])}. {advice}")
+
+
+def refuse_rows(bad: np.ndarray, values: np.ndarray, problem: str, advice: str) -> None:
+    """Raise a `ValueError` that shows the first row flagged in `bad`, if there is one."""
+    if bad.any():
+        row = int(bad.argmax())
+        raise ValueError(
+            f"{problem} in {bad.sum()} of {len(bad)} rows, first at position {row} "
+            f"({listed([values[row]])}). {advice}"
+        )
+
+
+def as_vector(values: Any, name: str) -> np.ndarray:
+    """Return finite, non-negative numbers shaped (n,) or (n, 1) as flat float64."""
+    array = as_numbers(values, name)
+    if array.ndim > 1 and array.size != len(array):
+        raise ValueError(f"{name} must have shape (n,) or (n, 1), but has shape {array.shape}.")
+    array = array.reshape(-1).astype(float, copy=False)
+    refuse_rows(~np.isfinite(array), array, f"{name} is NaN or infinite", "Fix or drop those.")
+    refuse_rows(array < 0, array, f"{name} is negative", "Give raw values, not standardised ones.")
+    return array
+
+
+def as_times(times: Any, name: str = "times") -> np.ndarray:
+    """Return a scalar or a sequence of times as flat float64, in the order given."""
+    array = as_vector(times, name)
+    if not len(array):
+        raise ValueError(f"{name} is empty. Give at least one time.")
+    return array
+
+
+def per_row(values: Any, n_rows: int, name: str) -> np.ndarray:
+    """Return one time for all rows, or one for each, with shape (n_rows,)."""
+    array = as_times(values, name)
+    if len(array) not in (1, n_rows):
+        raise ValueError(
+            f"{name} has {len(array)} values for {n_rows} rows. Give one, or one a row."
+        )
+    return np.broadcast_to(array, n_rows)
+
+
+def check_count(value: Any, name: str, least: int = 1) -> int:
+    """Return `value` if it is a whole number of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, but is {value!r}.")
+    return int(value)
+
+
+def check_finite(matrix: np.ndarray, columns: Sequence[Hashable] | None = None) -> None:
+    """Refuse covariates of shape (n, ...) that hold NaN or infinity, naming the columns."""
+    if np.isfinite(matrix).all():
+        return
+    flat = matrix.reshape(len(matrix), -1)
+    bad = np.flatnonzero(~np.isfinite(flat).all(axis=0))
+    found = "NaN" if np.isnan(flat[:, bad]).any() else "infinite"
+    names = bad if columns is None else [columns[i] for i in bad]
+    raise ValueError(
+        f"The covariates have {found} values in column {listed(names)}. Impute or drop them. "
+        "The scikit-learn estimators impute NaN."
+    )
+
+
+def select_columns(frame: pd.DataFrame, columns: Sequence[Hashable]) -> pd.DataFrame:
+    """Return `columns` of `frame` in that order, refusing missing and repeated ones."""
+    if not frame.columns.is_unique:
+        repeated = frame.columns[frame.columns.duplicated()].unique()
+        raise ValueError(f"Column {listed(repeated)} appears more than once. Rename or drop one.")
+    if list(frame.columns) == list(columns):
+        return frame
+    missing = [column for column in columns if column not in frame.columns]
+    if missing:
+        raise ValueError(
+            f"Column {listed(missing)} is missing. The columns found are {listed(frame.columns, 40)}."
+        )
+    return frame.iloc[:, frame.columns.get_indexer(columns)]
+
+
+def check_aligned(*parts: Any) -> None:
+    """Refuse pandas objects that hold the same row labels in different orders."""
+    indexes = [part.index for part in parts if isinstance(part, pd.Series | pd.DataFrame)]
+    for other in indexes[1:]:
+        first = indexes[0]
+        if len(other) == len(first) and not other.equals(first) and other.isin(first).all():
+            raise ValueError(
+                "The inputs have the same row labels in different orders, so it is unclear which "
+                "rows belong together. Align them with `.loc`, or pass arrays to match by position."
+            )
+
+
+def check_prediction_size(n_rows: int, n_times: int) -> None:
+    """Refuse a table of predictions that would not fit in memory."""
+    if n_rows * n_times > MAX_PREDICTED_VALUES:
+        raise ValueError(
+            f"{n_rows:,} rows at {n_times:,} times would take {n_rows * n_times / 2**27:,.1f} GiB, "
+            f"past the limit of {MAX_PREDICTED_VALUES / 2**27:g} GiB. Ask for fewer times with "
+            "`times=`, or predict the rows in batches."
+        )
+
+
+def warn_past_follow_up(latest: float, follow_up: float, rule: str) -> None:
+    """Warn, stating the extrapolation `rule`, if `latest` is past the training follow-up."""
+    if latest > follow_up * (1 + 1e-6):
+        warn(
+            f"Time {latest:g} is past the longest training follow-up, {follow_up:g}. {rule}",
+            ExtrapolationWarning,
+        )
