@@ -1,0 +1,128 @@
+"""The weighted Breslow baseline of a Cox model, and the predictions that follow from it."""
+
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from pycox_dha._checks import as_times, check_prediction_size, per_row, warn_past_follow_up
+from pycox_dha._risk_sets import RiskSets
+from pycox_dha._target import Target
+
+FLAT_RULE = "A Cox model knows no hazard after it, so the curves stay flat from there."
+_MAX_SCORE = 650.0  # exp overflows at 709, and the rest leaves room for sums
+_CHUNK_VALUES = 2**18
+
+
+def breslow(risk_sets: RiskSets, scores: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    """Return the cumulative hazard at score 0 at each of `risk_sets.times`, shape (m,)."""
+    if not np.isfinite(scores).all() or np.mean(np.abs(scores) > _MAX_SCORE) > 0.5:
+        raise ValueError(
+            f"The log risks run from {scores.min():g} to {scores.max():g}, so a baseline hazard at "
+            "log risk 0 cannot be held in floating point. Standardise the covariates."
+        )
+    weights = np.ones(len(scores)) if weights is None else weights / weights.max()
+    events, at_risk = risk_sets.events(weights), risk_sets.at_risk(weights * _risk(scores))
+    steps = np.divide(events, at_risk, out=np.zeros_like(events), where=at_risk > 0)
+    return risk_sets.accumulate(steps)
+
+
+@dataclass(frozen=True, eq=False)
+class Baseline:
+    """A cumulative hazard at score 0, as a right-continuous step function.
+
+    In every method `scores` are log risks of shape (n,). `conditional_after` is the time that
+    each row, or every row, has already survived, and times are then counted from there.
+
+    Attributes
+    ----------
+    times : shape (m,)
+        Distinct times, ascending. The last is the end of follow-up.
+    cumulative : shape (m,)
+        The cumulative hazard at each.
+    """
+
+    times: np.ndarray
+    cumulative: np.ndarray
+
+    @classmethod
+    def fit(cls, target: Target, scores: np.ndarray, weights: np.ndarray | None) -> "Baseline":
+        """Estimate the baseline. `weights`, shape (n,), is the whole case weight of each row."""
+        risk_sets = RiskSets(target)
+        return cls(risk_sets.times, breslow(risk_sets, np.asarray(scores, float), weights))
+
+    def at(self, times: np.ndarray) -> np.ndarray:
+        """Return the cumulative hazard at score 0, in the shape of `times`."""
+        passed = np.searchsorted(self.times, times, "right")
+        return np.where(passed > 0, self.cumulative[passed - 1], 0.0)
+
+    def spent(self, survived: np.ndarray) -> np.ndarray:
+        """Return the hazard behind a row that has `survived`. At 0 none is, as for an entry."""
+        return np.where(survived > 0, self.at(survived), 0.0)
+
+    def cumulative_hazard(
+        self, scores: np.ndarray, times: Any, conditional_after: Any = None, *, warn: bool = True
+    ) -> np.ndarray:
+        """Return the cumulative hazard at `times`, in the order given, with shape (n, T).
+
+        Past the end of follow-up it stays flat, with an `ExtrapolationWarning` if `warn`.
+        """
+        times = as_times(times)
+        check_prediction_size(len(scores), len(times))
+        survived = self._survived(conditional_after, len(scores))
+        if warn:
+            warn_past_follow_up(times.max() + survived.max(initial=0), self.times[-1], FLAT_RULE)
+        if conditional_after is None:
+            baseline = self.at(times)
+        else:
+            starts, rows = np.unique(survived[:, None], return_inverse=True)
+            # Rounding must not leave a sum such as 0.7 + 0.1 short of a step at 0.8.
+            ends = (starts[:, None] + times) * (1 + 4 * np.finfo(float).eps)
+            baseline = (self.at(ends) - self.spent(starts)[:, None])[rows.ravel()]
+        with np.errstate(over="ignore"):
+            return _risk(scores)[:, None] * baseline
+
+    def quantile(self, scores: np.ndarray, q: float, conditional_after: Any = None) -> np.ndarray:
+        """Return the first time at which the risk reaches `q`, or `inf`, with shape (n,)."""
+        if not isinstance(q, Real) or not 0 <= float(q) <= 1:
+            raise ValueError(f"A quantile must be a number from 0 to 1, but is {q!r}.")
+        survived = self._survived(conditional_after, len(scores))
+        warn_past_follow_up(survived.max(initial=0), self.times[-1], FLAT_RULE)
+        if q == 0:
+            return np.zeros(len(scores))
+        spent = self.spent(survived)
+        with np.errstate(divide="ignore"):
+            needed = np.maximum(spent - np.log1p(-q) / _risk(scores), np.nextafter(spent, np.inf))
+        return np.append(self.times, np.inf)[np.searchsorted(self.cumulative, needed)] - survived
+
+    def restricted_mean(self, scores: np.ndarray, conditional_after: Any = None) -> np.ndarray:
+        """Return the area under each survival curve up to the end of follow-up, shape (n,)."""
+        survived = self._survived(conditional_after, len(scores))
+        warn_past_follow_up(survived.max(initial=0), self.times[-1], FLAT_RULE)
+        jumps = np.diff(self.cumulative, prepend=0) > 0
+        edges = np.concatenate([[0], self.times[jumps], self.times[-1:]])
+        levels = np.append(0, self.cumulative[jumps])
+        risk, spent = _risk(scores)[:, None], self.spent(survived)[:, None]
+        area = np.empty(len(scores))
+        size = max(1, _CHUNK_VALUES // len(levels))
+        for start in range(0, len(scores), size):
+            rows = slice(start, start + size)
+            widths, hazard = np.diff(edges), levels
+            if conditional_after is not None:
+                widths = np.diff(np.maximum(edges, survived[rows, None]))
+                hazard = np.maximum(levels - spent[rows], 0)
+            with np.errstate(over="ignore"):
+                area[rows] = np.vecdot(np.exp(-risk[rows] * hazard), widths)
+        return area
+
+    @staticmethod
+    def _survived(conditional_after: Any, n_rows: int) -> np.ndarray:
+        if conditional_after is None:
+            return np.zeros(n_rows)
+        return per_row(conditional_after, n_rows, "conditional_after")
+
+
+def _risk(scores: np.ndarray) -> np.ndarray:
+    # A row past the limit already is all of a risk set, or none of it.
+    return np.exp(np.clip(np.asarray(scores, float), -_MAX_SCORE, _MAX_SCORE))

@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from pycox_dha import ExtrapolationWarning
+from pycox_dha._breslow import Baseline
+from pycox_dha._target import Target
+
+STEPS = Baseline(np.array([1.0, 2, 4, 5]), np.array([0.1, 0.1, 0.6, 1.0]))
+SCORES = np.log([1.0, 2.0])
+
+
+def test_fit_weighs_events_and_risk_sets_and_waits_for_entry():
+    target = Target(np.array([1.0, 2, 3]), np.array([1, 1, 0]), np.array([0, 0, 1.5]))
+    baseline = Baseline.fit(target, np.log([1.0, 2, 4]), np.array([3.0, 2, 1]))
+    assert_allclose(baseline.cumulative, [3 / 7, 3 / 7 + 2 / 8, 3 / 7 + 2 / 8])
+
+
+@pytest.mark.parametrize("gap", [40, 600, 5000])
+def test_scores_far_apart_leave_the_other_risk_sets_exact(gap):
+    target = Target(np.array([1.0, 2, 3]), np.array([1, 0, 1]), np.array([0, 0, 2.5]))
+    baseline = Baseline.fit(target, np.array([0.0, 0, gap]), None)
+    assert_allclose(baseline.cumulative, 0.5)
+    assert_allclose(baseline.cumulative_hazard(np.array([0.0, -gap]), 3), [[0.5], [0]], atol=1e-15)
+
+
+def test_scores_that_are_all_beyond_floating_point_are_refused():
+    with pytest.raises(ValueError, match="Standardise"):
+        Baseline.fit(Target(np.array([1.0, 2]), np.array([1, 1])), np.array([900.0, 901]), None)
+
+
+def test_curves_are_steps_at_the_times_asked():
+    hazard = STEPS.cumulative_hazard(SCORES, [4, 0, 3.9, 4, 1])
+    assert_allclose(hazard, np.outer([1, 2], [0.6, 0, 0.1, 0.6, 0.1]))
+
+
+def test_conditional_times_count_from_the_time_survived():
+    assert_allclose(STEPS.cumulative_hazard(SCORES, [0, 1], [3, 4]), [[0, 0.5], [0, 0.8]])
+    at_point_eight = Baseline(np.array([0.8]), np.array([1.0]))
+    assert_allclose(at_point_eight.cumulative_hazard(SCORES, 0.1, 0.7), [[1], [2]])
+
+
+def test_curves_stay_flat_past_follow_up_with_a_warning():
+    with pytest.warns(ExtrapolationWarning, match="flat"):
+        assert_allclose(STEPS.cumulative_hazard(SCORES, 9), [[1], [2]])
+    with pytest.warns(ExtrapolationWarning):
+        assert_allclose(STEPS.cumulative_hazard(SCORES, 2, 4), [[0.4], [0.8]])
+
+
+def test_quantiles_are_the_first_time_that_the_risk_is_reached():
+    assert STEPS.quantile(np.log([0.5, 1, 2, 9]), 0.5).tolist() == [np.inf, 5, 4, 1]
+    assert STEPS.quantile(np.array([0.0, 0, 90]), 0.5, [1, 4, 1.5]).tolist() == [4, np.inf, 2.5]
+    assert STEPS.quantile(SCORES, 0).tolist() == [0, 0]
+    assert STEPS.quantile(SCORES, 1).tolist() == [np.inf, np.inf]
+    with pytest.raises(ValueError, match="from 0 to 1"):
+        STEPS.quantile(SCORES, 50)
+
+
+def test_restricted_mean_is_the_area_under_the_steps():
+    risk = np.linspace(0.1, 3, 70_000)
+    area = 1 + 3 * np.exp(-0.1 * risk) + np.exp(-0.6 * risk)
+    assert_allclose(STEPS.restricted_mean(np.log(risk)), area)
+    assert_allclose(STEPS.restricted_mean(SCORES, [3, 5]), [1 + np.exp(-0.5), 0])
