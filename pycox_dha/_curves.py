@@ -1,0 +1,137 @@
+"""Every DHA prediction, as a view of one hazard."""
+
+from functools import cached_property
+
+import numpy as np
+from scipy.special import exprel
+
+from pycox_dha._time_scale import TimeScale
+
+
+class Curves:
+    """Hazards that are linear on the clock between its nodes, and constant after the last.
+
+    Integrals of such a hazard are exact and never fall, and a value depends on no other time.
+    In every method `times` has shape (T, 1), or (T, n) for times that differ by subject, and
+    `start`, the time known to be survived, is None or has shape (1, n).
+
+    Parameters
+    ----------
+    scale
+        The clock.
+    rates : shape (nodes, n, n_causes)
+        The hazard per unit of the clock, at ``scale.nodes``.
+    """
+
+    def __init__(self, scale: TimeScale, rates: np.ndarray) -> None:
+        self.scale = scale
+        self.rates = rates
+        self._total = rates[..., 0] if rates.shape[2] == 1 else rates.sum(axis=2)
+        self._steps = np.diff(scale.nodes)
+
+    def hazard(self, times: np.ndarray) -> np.ndarray:
+        """Return each cause's hazard per unit of time, shape (T, n, n_causes)."""
+        cell, part, _ = self._locate(times)
+        part = part[..., None]
+        rate = (1 - part) * _rows(self.rates, cell) + part * _rows(self.rates, cell + 1)
+        return rate * self.scale.speed(times)[..., None]
+
+    def cumulative_hazard(self, times: np.ndarray, start: np.ndarray | None = None) -> np.ndarray:
+        """Return the hazard of any cause integrated from `start`, shape (T, n)."""
+        cell, part, beyond = self._locate(times)
+        half = self._steps[cell] / 2
+        # Each factor rises with `part` in floating point too, which keeps the sum monotone.
+        result = _rows(self._total, cell)
+        result *= half * (1 - (1 - part) ** 2)
+        late = _rows(self._total, cell + 1)
+        late *= half * part**2 + beyond
+        result += late
+        result += _rows(self._cumulative, cell)
+        if start is not None:
+            result -= self.cumulative_hazard(start)
+            np.maximum(result, 0, out=result)
+        return result
+
+    def expected_events(
+        self, times: np.ndarray, start: np.ndarray | None, terminal: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Count each cause's events from `start`, until one of the `terminal` causes occurs.
+
+        With every cause terminal, the counts are cumulative incidences.
+
+        Returns
+        -------
+        counts : shape (T, n, n_causes)
+        ended : shape (T, n)
+            The cumulative hazard of the terminal causes.
+        """
+        edges = self._cumulative
+        if start is not None:
+            edges = np.maximum(edges - self.cumulative_hazard(start), 0)
+        # Causes keep one share within a cell. The last "cell" lies past the follow-up.
+        shares = np.concatenate([self.rates[:-1] + self.rates[1:], self.rates[-1:]])
+        shares /= shares.sum(axis=2, keepdims=True)
+        ending = shares[..., terminal].sum(axis=2)
+        whole = np.diff(edges, axis=0)
+        ended = _running(ending[:-1] * whole)
+
+        def events(before: np.ndarray, share: np.ndarray, hazard: np.ndarray) -> np.ndarray:
+            return (np.exp(-before) * hazard * exprel(-share * hazard))[..., None]
+
+        counts = _running(shares[:-1] * events(ended[:-1], ending[:-1], whole))
+        cell, _, beyond = self._locate(times)
+        cell = cell + (beyond > 0)
+        rest = np.maximum(self.cumulative_hazard(times, start) - _rows(edges, cell), 0)
+        before, share = _rows(ended, cell), _rows(ending, cell)
+        counts = _rows(counts, cell) + _rows(shares, cell) * events(before, share, rest)
+        return counts, before + share * rest
+
+    def quantile(self, q: np.ndarray, start: np.ndarray | None = None) -> np.ndarray:
+        """Return how long after `start` the risk reaches each `q`, (Q, 1), as shape (Q, n)."""
+        goal = -np.log1p(-q) + np.zeros(self._total.shape[1])
+        if start is not None:
+            goal = goal + self.cumulative_hazard(start)
+        cell = np.stack([(self._cumulative[1:-1] < row).sum(axis=0) for row in goal])
+        low, high, step = _rows(self._total, cell), _rows(self._total, cell + 1), self._steps[cell]
+        area = np.minimum((goal - _rows(self._cumulative, cell)) / step, (low + high) / 2)
+        part = 2 * area / (low + np.sqrt(np.maximum(low**2 + 2 * (high - low) * area, 0)))
+        times = self.scale.time(self.scale.nodes[cell] + part * step)
+        times = np.where(goal <= self._cumulative[-1], times, np.inf)
+        return times if start is None else np.maximum(times - start, 0)
+
+    def restricted_mean(self, end: np.ndarray, start: np.ndarray | None = None) -> np.ndarray:
+        """Return the mean event-free time from `start` to `end`, shape (1, n)."""
+        begin = np.zeros((1, 1)) if start is None else start
+        doublings = np.log2(max(1.0, end.max() / self.scale.follow_up))
+        later = self.scale.follow_up * 2 ** (np.arange(1, 8 * doublings + 2) / 8)
+        edges = np.append(self.scale.breaks, later)[:, None].clip(begin, end)
+        middle, half = (edges[1:] + edges[:-1]) / 2, np.diff(edges, axis=0) / 2
+        mean = np.zeros((1, self._total.shape[1]))
+        for node in np.polynomial.legendre.leggauss(2)[0]:
+            mean += (half * np.exp(-self.cumulative_hazard(middle + node * half, start))).sum(
+                axis=0
+            )
+        return mean
+
+    @cached_property
+    def _cumulative(self) -> np.ndarray:
+        half = self._steps[:, None] / 2
+        return _running(self._total[:-1] * half + self._total[1:] * half)
+
+    def _locate(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return each time's cell, the part of it passed, and the clock past the last node."""
+        nodes, clock = self.scale.nodes, self.scale.clock(times)
+        cell = np.searchsorted(nodes[1:-1], clock, side="right")
+        part = ((clock - nodes[cell]) / self._steps[cell]).clip(0, 1)
+        return cell, part, np.maximum(clock - nodes[-1], 0)
+
+
+def _rows(table: np.ndarray, cell: np.ndarray) -> np.ndarray:
+    """Copy the rows `cell`, shape (T, 1) or (T, n), from a table of shape (nodes, n, ...)."""
+    if cell.shape[1] == 1:
+        return table.take(cell[:, 0], axis=0)
+    return table[cell, np.arange(table.shape[1])]
+
+
+def _running(steps: np.ndarray) -> np.ndarray:
+    return np.cumulative_sum(steps, axis=0, include_initial=True)

@@ -1,0 +1,228 @@
+"""Deep Hazard Analysis as a pycox model."""
+
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from pycox_dha._batches import Batch
+from pycox_dha._checks import check_count
+from pycox_dha._curves import Curves
+from pycox_dha._dha_predictions import Predictions
+from pycox_dha._hazard_module import HazardModule, new_head, takes_time, tower_output
+from pycox_dha._inputs import Inputs, float_dtype, map_tensors
+from pycox_dha._neural import NeuralModel
+from pycox_dha._target import Target
+from pycox_dha._time_scale import KINDS, TimeScale
+from pycox_dha._training import evaluating
+from pycox_dha.losses import DHALoss
+from pycox_dha.nets import _SplitNet
+
+_NO_LABEL_TRANSFORM = (
+    "DHA takes raw durations. Delete the lines with `label_transform` and `labtrans`, and pass "
+    "the durations and events as they are."
+)
+
+
+class DHA(Predictions, NeuralModel):
+    """A net that gives the hazard at any time, trained on the full likelihood.
+
+    Parameters
+    ----------
+    net
+        A hazard net, ``net(x, time)`` with one output for each cause, or a covariate tower,
+        ``net(x)`` of any output width, to which DHA adds the layers that take time.
+    optimizer
+        A torchtuples or torch optimiser. It also trains the added layers. The default is AdamW.
+    device
+        As in torchtuples.
+    n_causes
+        The number of competing causes. Events are coded from 0 (censored) to `n_causes`.
+    gamma, eps
+        Harmonic-mean reweighting. ``gamma=1`` is none, and 10 is the paper's.
+    n_time_samples
+        Times drawn for each row in each step.
+    sampler
+        "stratified", or the paper's "uniform".
+    time_scale
+        "marginal" models the hazard relative to the cohort's. "linear" is the paper's plain time.
+    net_takes_time
+        Whether `net` is a hazard net. By default its `forward` arguments decide.
+    average_weights
+        Whether to validate and keep a moving average of the weights.
+    distributed
+        Whether processes started by torchrun train one model together.
+    random_state
+        Seeds the fit, and leaves the global random state alone.
+
+    Examples
+    --------
+    >>> model = DHA(TwoTowerNet(x.shape[1]))
+    >>> log = model.fit(x, (durations, events))
+    >>> model.predict_surv_df(x_new, times=[365])
+    """
+
+    _KIND = "DHA"
+
+    def __init__(
+        self,
+        net: Any,
+        optimizer: Any = None,
+        device: Any = None,
+        *,
+        n_causes: int = 1,
+        gamma: float = 1.0,
+        eps: float = 0.5,
+        n_time_samples: int = 3,
+        sampler: str = "stratified",
+        time_scale: str = "marginal",
+        net_takes_time: bool | None = None,
+        average_weights: bool = True,
+        distributed: bool = True,
+        random_state: int | None = None,
+        labtrans: None = None,
+    ) -> None:
+        if labtrans is not None:
+            raise TypeError(_NO_LABEL_TRANSFORM)
+        if time_scale not in KINDS:
+            raise ValueError(f"time_scale must be one of {KINDS}, but is {time_scale!r}.")
+        self.n_causes = check_count(n_causes, "n_causes")
+        self.time_scale, self.net_takes_time = time_scale, net_takes_time
+        self.average_weights, self.distributed = average_weights, distributed
+        self.head: nn.Module | None = None
+        self._module: HazardModule | None = None
+        self._time: TimeScale | None = None
+        n_nodes = 8 if time_scale == "marginal" else 64
+        loss = DHALoss(n_time_samples, sampler, gamma, eps, n_nodes)
+        super().__init__(net, loss, optimizer, device, random_state)
+
+    @property
+    def module(self) -> HazardModule:
+        """Everything that is trained: `net`, and `head` if DHA added one."""
+        held = self._module
+        if held is None or held.net is not self.net or held.head is not self.head:
+            held = self._module = HazardModule(self.net, self.head, self.n_causes)
+            held.training = self.net.training
+        return held
+
+    @staticmethod
+    def label_transform(*args: Any, **kwargs: Any) -> None:
+        """Refuse: DHA has no label transform."""
+        raise TypeError(_NO_LABEL_TRANSFORM)
+
+    def compute_baseline_hazards(self, *args: Any, **kwargs: Any) -> None:
+        """Do nothing: DHA has no baseline to compute, so a line kept from Cox-Time is harmless."""
+
+    def predict_net(self, *args: Any, **kwargs: Any) -> Any:
+        """Refuse: a hazard net's raw output is no prediction."""
+        raise TypeError(
+            "DHA has no single risk score. Use predict_surv, predict_hazard or predict_median, "
+            "or minus predict_restricted_mean to rank subjects."
+        )
+
+    predict = predict_net
+
+    @property
+    def _scale(self) -> TimeScale:
+        self._fitted_spec()
+        assert self._time is not None
+        return self._time
+
+    def _options(self) -> dict[str, Any]:
+        """Return the constructor's keywords."""
+        names = ("n_causes", "gamma", "eps", "time_scale", "net_takes_time", "average_weights")
+        options = {name: getattr(self, name) for name in (*names, "distributed", "random_state")}
+        return options | {name: getattr(self.loss, name) for name in ("n_time_samples", "sampler")}
+
+    def _learned(self) -> dict[str, Any]:
+        scale = self._time and {f.name: getattr(self._time, f.name) for f in fields(self._time)}
+        head = self.head and self.head.get_parameter("first.weight").shape[1]
+        return {"time_scale": scale, "head_inputs": head}
+
+    def _set_learned(self, learned: dict[str, Any]) -> None:
+        self._time, self.head = None, None
+        if learned["time_scale"] is not None:
+            self._use_scale(TimeScale(**learned["time_scale"]))
+        if learned["head_inputs"] is not None:
+            self.head = new_head(learned["head_inputs"]).to(float_dtype(self.net))
+
+    def _use_scale(self, scale: TimeScale) -> None:
+        self._time, self.time_scale = scale, scale.kind
+        if len(scale.shares) != self.n_causes:
+            self.n_causes, self._module = len(scale.shares), None
+        self._constants: dict[Any, tuple[Tensor, Tensor, Tensor]] = {}
+
+    def _adapt(self, inputs: Inputs, target: Target) -> None:
+        self._use_scale(TimeScale.fit(target, self.time_scale, self.n_causes))
+        with_time = self.net_takes_time
+        if with_time is None:
+            with_time = takes_time(self.net, len(inputs))
+        if isinstance(self.net, _SplitNet):
+            self.net.adapt(inputs[0], self.n_causes)
+        elif not with_time and self.head is None:
+            with torch.no_grad(), evaluating(self.net):
+                output = tower_output(
+                    self.net, map_tensors(lambda x: x[:2].to(self.device), inputs)
+                )
+            head = new_head(output.shape[1])
+            head.adapt(output, self.n_causes)
+            self.head = head.to(output)
+
+    def _derived_fields(self, target: Target) -> list[np.ndarray]:
+        start, stop, width, speed = self._scale.spans(target)
+        # The last field turns the likelihood on the clock into one in the user's time unit.
+        return [start, stop, width, np.log(speed) * (target.events > 0)]
+
+    def _output(self, module: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+        start, stop, width = batch.fields.unbind(1)[3:6]
+        clock = self.loss.times(stop, start, width if self._scale.ties.size else None)  # type: ignore[operator]
+        return self._phi(module, batch.inputs, clock), clock
+
+    def _loss_of(self, output: Any, batch: Batch, weighting: list[Any]) -> Tensor:
+        _, events, weights, start, stop, width, log_speed = batch.fields.unbind(1)[:7]
+        phi, clock = output
+        log_risk = None
+        if self.gamma != 1:
+            with torch.no_grad():
+                _, edges, log_relative_speed = self._on_device(phi)
+                rates = F.softplus(sum(o[0] for o in weighting) / len(weighting)).sum(dim=2)
+                log_risk = (
+                    torch.log(rates + 1e-30) + log_relative_speed[torch.bucketize(clock, edges)]
+                )
+        widths = width if self._scale.ties.size else None
+        loss = self.loss(phi, stop, events, start, weights, widths=widths, log_risk=log_risk)
+        return loss - (weights @ log_speed) / len(weights)
+
+    def _metric_output(self, output: Any) -> Tensor:
+        return output[0][:, 0] - self._on_device(output[0])[0]
+
+    def _phi(self, module: nn.Module, inputs: Inputs, clock: Tensor) -> Tensor:
+        """Return what the softplus turns into hazards on the clock, shape (n, M, n_causes)."""
+        seen = self._scale.net_time(clock.clamp(max=self._scale.levels[-1]))
+        return module(inputs, seen) + self._on_device(clock)[0]
+
+    def _on_device(self, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the causes' offsets, and a table of the clock's log speed over the event rate."""
+        key, scale = (like.device, like.dtype), self._scale
+        if key not in self._constants:
+            times = scale.breaks[scale.breaks >= scale.origin]
+            clock = scale.clock(times)
+            speed = np.log(scale.speed((times[1:] + times[:-1]) / 2) / scale.rate)
+            arrays = (scale.offsets, clock[1:-1], speed)
+            self._constants[key] = tuple(like.new_tensor(a) for a in arrays)  # type: ignore[assignment]
+        return self._constants[key]
+
+    @torch.no_grad()
+    def _rates(self, inputs: Inputs, clock: Tensor) -> np.ndarray:
+        """Return hazards per unit of the clock, shape (M, n, n_causes)."""
+        phi = self._phi(self.module, inputs, clock.to(self.device, float_dtype(self.net)))
+        rates = F.softplus(phi).add_(1e-30).transpose(0, 1).cpu().numpy().astype(float, order="C")
+        if not np.isfinite(rates).all():
+            raise ValueError("The net's output is NaN or infinite. Check the covariates' scale.")
+        return rates
+
+    def _curves(self, inputs: Inputs) -> Curves:
+        return Curves(self._scale, self._rates(inputs, torch.from_numpy(self._scale.nodes[None])))

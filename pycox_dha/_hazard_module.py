@@ -1,0 +1,65 @@
+"""Any pycox-style net as a function of covariates and many times."""
+
+import inspect
+from typing import Any
+
+from torch import Tensor, nn
+
+from pycox_dha._inputs import Inputs, count_rows, map_tensors
+from pycox_dha.nets import TwoTowerNet, _SplitNet
+
+_TIME_NAMES = ("t", "time", "times", "duration", "durations")
+
+
+class HazardModule(nn.Module):
+    """The user's `net`, and the `head` that DHA adds if the net does not take time."""
+
+    def __init__(self, net: nn.Module, head: nn.Module | None, n_causes: int) -> None:
+        super().__init__()
+        self.net, self.head, self.n_causes = net, head, n_causes
+
+    def forward(self, inputs: Inputs, times: Tensor) -> Tensor:
+        """Return the output at `times`, shape (n, M) or (1, M), with shape (n, M, n_causes)."""
+        n, m = count_rows(inputs), times.shape[1]
+        if self.head is not None:
+            output = self.head(tower_output(self.net, inputs), times)
+        elif getattr(self.net, "takes_many_times", False):
+            output = self.net(*inputs, times)
+        else:
+            repeated = map_tensors(lambda x: x.repeat_interleave(m, dim=0), inputs)
+            output = self.net(*repeated, times.expand(n, m).reshape(-1, 1))
+        if output.numel() != n * m * self.n_causes:
+            raise ValueError(
+                f"A net that takes time must give {self.n_causes} output(s) a row, one for each "
+                f"cause, but gives {output.numel() / (n * m):g}."
+            )
+        return output.reshape(n, m, self.n_causes)
+
+
+def tower_output(net: nn.Module, inputs: Inputs) -> Tensor:
+    """Run a covariate tower, and return one flat vector a subject."""
+    output = net(*inputs)
+    if not isinstance(output, Tensor):
+        raise TypeError(f"The net must return one tensor, but returns a {type(output).__name__}.")
+    return output.reshape(len(output), -1)
+
+
+def new_head(in_features: int) -> _SplitNet:
+    """Return the layers that join a tower's output with time."""
+    return TwoTowerNet(in_features, dropout=0.0, n_quantiles=None)
+
+
+def takes_time(net: nn.Module, n_inputs: int) -> bool:
+    """Tell ``net(*inputs, time)`` from ``net(*inputs)`` by the arguments of `forward`."""
+    parameters = inspect.signature(net.forward).parameters.values()
+    positional: list[Any] = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    required = sum(p.default is p.empty for p in positional)
+    if required == n_inputs + 1:
+        return True
+    if required <= n_inputs <= len(positional):
+        return n_inputs < len(positional) and positional[n_inputs].name in _TIME_NAMES
+    raise TypeError(
+        f"Cannot tell whether the net takes time: there are {n_inputs} input(s), and its forward "
+        f"is {inspect.signature(net.forward)}. Pass net_takes_time=True if it is called as "
+        "net(*inputs, time), or False if as net(*inputs)."
+    )

@@ -1,0 +1,278 @@
+"""The clock that DHA runs on: by default, a smooth fit to the marginal cumulative hazard."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy.interpolate import CubicHermiteSpline, PchipInterpolator
+from scipy.special import xlogy
+
+from pycox_dha._risk_sets import RiskSets
+from pycox_dha._target import Target
+
+KINDS = ("marginal", "linear")
+
+# The marginal clock runs this many times faster than the cumulative hazard. The softplus then
+# works where it is close to exp, so that risk factors multiply, and turns linear only far above.
+_PACE = 30.0
+_CANDIDATES = 32  # knots at event quantiles, and as many evenly spaced
+_KNOT_DEVIANCE = 6.0  # what a knot must add to twice the log-likelihood to be kept
+_INDEX_SIZE = 512
+
+
+@dataclass(frozen=True)
+class TimeScale:
+    """An increasing map from time to a clock, on which the net's softplus is the hazard.
+
+    Attributes
+    ----------
+    kind
+        "marginal", or "linear" for plain time in units of the mean time to an event.
+    origin, follow_up
+        The first entry and the last exit. `knots` and `ties` are fractions of that span.
+    earliest
+        The fraction that stands for a duration recorded as 0.
+    knots, levels : shape (k,)
+        The clock reads `levels` at `knots`, and is a monotone cubic between them.
+    ties : shape (2, m)
+        Start and end of each recording interval whose end many events share.
+    median
+        The clock at the median event.
+    rate
+        Events per unit of exposure, in the user's time unit.
+    shares : shape (n_causes,)
+        Each cause's share of the events.
+    index : shape (t,)
+        The default times for predictions.
+    """
+
+    kind: str
+    origin: float
+    follow_up: float
+    earliest: float
+    knots: np.ndarray
+    levels: np.ndarray
+    ties: np.ndarray
+    median: float
+    rate: float
+    shares: np.ndarray
+    index: np.ndarray
+
+    @classmethod
+    def fit(cls, target: Target, kind: str, n_causes: int) -> "TimeScale":
+        """Estimate the scale from a validated target, allowing for entry and weights."""
+        weights = np.ones(len(target.durations)) if target.weights is None else target.weights
+        if not weights.all():
+            target, weights = target.take(weights > 0), weights[weights > 0]
+        weights = weights / weights.mean()
+        origin = 0.0 if target.entry is None else float(target.entry.min())
+        follow_up = float(target.durations.max())
+        if follow_up <= origin:
+            raise ValueError("Every duration is 0, so there is no follow-up to learn from.")
+        stops = _fraction(target.durations, origin, follow_up)
+        earliest = float(np.float32(stops[stops > 0].min() / 2))
+        stops = np.maximum(stops, earliest)
+        starts = None if target.entry is None else _fraction(target.entry, origin, follow_up)
+        marginal = _Marginal(Target(stops, target.events, starts, weights))
+        if kind == "marginal":
+            knots, levels = marginal.cumulative_hazard()
+            levels = _PACE * levels
+        else:
+            knots, levels = np.array([0.0, 1.0]), np.array([0.0, marginal.rate])
+        counts = np.bincount(target.events, weights, n_causes + 1)[1:] + 0.01
+        return cls(
+            kind,
+            origin,
+            follow_up,
+            earliest,
+            knots,
+            levels,
+            marginal.ties,
+            float(np.interp(marginal.quantiles(0.5), knots, levels)),
+            marginal.rate / (follow_up - origin),
+            counts / counts.sum(),
+            _default_index(target, origin, follow_up),
+        )
+
+    def clock(self, times: np.ndarray) -> np.ndarray:
+        """Return the clock at `times`. It stands still before `origin`."""
+        return self._clock(_fraction(times, self.origin, self.follow_up))
+
+    def speed(self, times: np.ndarray) -> np.ndarray:
+        """Return the derivative of the clock, always positive."""
+        fraction = np.minimum(_fraction(times, self.origin, self.follow_up), 1)
+        return self._spline(fraction, 1) / (self.follow_up - self.origin)
+
+    def time(self, clock: np.ndarray) -> np.ndarray:
+        """Invert `clock` within the follow-up."""
+        fraction = np.interp(clock, self.levels, self.knots)
+        segment = np.searchsorted(self.levels, clock).clip(1, len(self.knots) - 1)
+        for _ in range(8):
+            fraction -= (self._spline(fraction) - clock) / self._spline(fraction, 1)
+            fraction = fraction.clip(self.knots[segment - 1], self.knots[segment])
+        return self.origin + fraction * (self.follow_up - self.origin)
+
+    def exits(self, durations: np.ndarray) -> np.ndarray:
+        """Return `durations`, with any 0 moved to the end of a short first interval."""
+        first = self.origin + self.earliest * (self.follow_up - self.origin)
+        return np.where(durations > 0, durations, first)
+
+    def spans(self, target: Target) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Return each row's ``(start, stop, width, speed)`` on the clock.
+
+        The row is event-free over ``(start, stop]``. An event at a tied time lies somewhere in
+        the next `width`, and any other at `stop`. `speed` is the clock's at the event.
+        """
+        exits = self.exits(target.durations)
+        last = _fraction(exits, self.origin, self.follow_up)
+        first = np.zeros_like(last)
+        if target.entry is not None:
+            first = _fraction(target.entry, self.origin, self.follow_up)
+        known, speed = last, self.speed(exits)
+        if self.ties.size:
+            low, high = self.ties[:, np.searchsorted(self.ties[1, :-1], last * (1 - 2e-7))]
+            tied = (target.events > 0) & (np.abs(last - high) <= 2e-7 * high)
+            known = np.where(tied, np.maximum(low, first), last)
+        stop = self._clock(known)
+        width = self._clock(last) - stop
+        span = (last - known) * (self.follow_up - self.origin)
+        np.divide(width, span, out=speed, where=width > 0)
+        return self._clock(first), stop, width, speed
+
+    def net_time(self, clock: Any) -> Any:
+        """Return what the net sees of the clock, for an array or a tensor.
+
+        The marginal clock is squashed to about [-2, 2] with the median event at 0, whatever the
+        share of rows that have an event.
+        """
+        if self.kind == "linear":
+            return clock
+        return 2.5 - (5 * self.median) / (clock + self.median)
+
+    @cached_property
+    def offsets(self) -> np.ndarray:
+        """What to add to each cause's net output, so that 0 gives the marginal hazard."""
+        if self.kind == "linear":
+            return np.zeros_like(self.shares)
+        return np.log(np.expm1(self.shares / _PACE))
+
+    @cached_property
+    def nodes(self) -> np.ndarray:
+        """The clock readings at which predictions evaluate the net, evenly spaced to the net."""
+        end = self.levels[-1]
+        if self.kind == "linear":
+            return np.linspace(0, end, 513)
+        squashed = np.linspace(0, end / (end + self.median), 65)
+        return np.append(self.median * squashed[:-1] / (1 - squashed[:-1]), end)
+
+    @cached_property
+    def breaks(self) -> np.ndarray:
+        """Times from 0 to `follow_up` between which every predicted curve is smooth."""
+        return np.unique(np.append(0, self.time(np.append(self.nodes, self.levels))))
+
+    @cached_property
+    def _spline(self) -> CubicHermiteSpline:
+        secants = np.diff(self.levels) / np.diff(self.knots)
+        slopes = PchipInterpolator(self.knots, self.levels)(self.knots, 1)
+        # With these end slopes and this cap, the derivative stays above a third of the secant's.
+        slopes[1:-1] = np.minimum(slopes[1:-1], 2 * np.minimum(secants[:-1], secants[1:]))
+        slopes[[0, -1]] = secants[[0, -1]]
+        return CubicHermiteSpline(self.knots, self.levels, slopes)
+
+    def _clock(self, fraction: np.ndarray) -> np.ndarray:
+        within = np.minimum(fraction, 1)
+        return self._spline(within) + (fraction - within) * self._spline(1.0, 1)
+
+
+def _fraction(times: np.ndarray, origin: float, follow_up: float) -> np.ndarray:
+    # Single precision merges times that differ only by rounding, such as 0.3 and 0.1 + 0.2.
+    fraction = np.clip((times - origin) / (follow_up - origin), 0, 1e30)
+    return fraction.astype(np.float32).astype(float)
+
+
+def _default_index(target: Target, origin: float, follow_up: float) -> np.ndarray:
+    observed = np.unique(target.durations)
+    if len(observed) > _INDEX_SIZE:
+        events = np.sort(target.durations[target.events > 0])
+        observed = events[np.linspace(0, len(events) - 1, _INDEX_SIZE).astype(int)]
+    # Step curves tie at 1 before the first time above 0, which would cost concordance.
+    first = observed[observed > origin].min(initial=follow_up) - origin
+    early = origin + first * 4.0 ** -np.arange(1, 6)
+    return np.unique(np.r_[0, early, observed, np.linspace(origin, follow_up, 65)])
+
+
+class _Marginal:
+    """Events and exposure of the whole cohort, on time scaled to (0, 1]."""
+
+    def __init__(self, target: Target) -> None:
+        risk_sets = RiskSets(target)
+        self.times = risk_sets.times
+        self.events = risk_sets.events(target.weights)
+        at_risk = risk_sets.at_risk(target.weights)
+        jumps = np.log1p(self.events / np.maximum(at_risk - self.events, 0.5))  # of -log KM
+        tied = (risk_sets.events(np.ones_like(target.weights)) > 1) & (jumps > jumps.sum() / 1000)
+        ends = self.times[tied]
+        starts = np.append(0, self.times[:-1])[tied]
+        self.ties = np.stack([starts, ends])
+        # Tied events leave, on average, this far before the end of their recording interval.
+        # With that much less exposure, events over exposure equals the jump in -log KM.
+        self._unexposed = np.zeros_like(self.times)
+        share = 1 - 1 / jumps[tied] + 1 / np.expm1(jumps[tied])
+        self._unexposed[tied] = self.events[tied] * (ends - starts) * share
+        self._target = target
+        self.rate = float(self.events.sum() / self._totals(np.array([0.0, 1.0]))[1][0])
+
+    def quantiles(self, q: Any) -> np.ndarray:
+        """Return the event times at the quantiles `q`."""
+        running = self.events.cumsum()
+        return self.times[np.searchsorted(running, q * running[-1] * (1 - 1e-12))]
+
+    def cumulative_hazard(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return knots, and a piecewise-exponential fit of the cumulative hazard at them."""
+        heavy = self.events[np.searchsorted(self.times, self.ties[1])] > self.events.sum() / 50
+        fixed = np.append(self.ties[:, heavy], [0, 1])
+        even = np.arange(1, _CANDIDATES) / _CANDIDATES
+        tails = 0.5 ** np.arange(6, 10)
+        # Knots are observed times, so that none splits a recording interval.
+        spaced = self.times[np.searchsorted(self.times, even)]
+        knots = np.unique(np.r_[fixed, spaced, self.quantiles(np.r_[tails, even, 1 - tails])])
+        events, exposure = self._totals(knots)
+        removable = ~np.isin(knots[1:-1], fixed)
+        while removable.any():
+            fit = xlogy(events, events / exposure)
+            pair_events, pair_exposure = events[:-1] + events[1:], exposure[:-1] + exposure[1:]
+            gain = 2 * (fit[:-1] + fit[1:] - xlogy(pair_events, pair_events / pair_exposure))
+            weakest = np.where(removable, gain, np.inf).argmin()
+            if gain[weakest] > _KNOT_DEVIANCE:
+                break
+            events[weakest + 1], exposure[weakest + 1] = (
+                pair_events[weakest],
+                pair_exposure[weakest],
+            )
+            events, exposure, removable = (
+                np.delete(a, weakest) for a in (events, exposure, removable)
+            )
+            knots = np.delete(knots, weakest + 1)
+        # A stretch without events is given half of one, to keep the hazard positive.
+        rates = np.where(events > 0, events / exposure, 0.5 / (exposure + 0.5 / self.rate))
+        return knots, np.append(0, np.cumsum(rates * np.diff(knots)))
+
+    def _totals(self, knots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the events and the exposure between consecutive knots."""
+        stops, _, starts, weights = self._target
+        size = len(knots) - 1
+
+        def segment(times: np.ndarray) -> np.ndarray:
+            return np.searchsorted(knots[1:-1], times)
+
+        def exposure_until(times: np.ndarray) -> np.ndarray:
+            where = segment(times)
+            leaving = np.bincount(where, weights, size)
+            partial = np.bincount(where, weights * (times - knots[where]), size)
+            return partial + (leaving[::-1].cumsum()[::-1] - leaving) * np.diff(knots)
+
+        exposure = exposure_until(stops) - (0 if starts is None else exposure_until(starts))
+        exposure -= np.bincount(segment(self.times), self._unexposed, size)
+        events = np.bincount(segment(self.times), self.events, size)
+        return events, np.maximum(exposure, 1e-3 * np.diff(knots))
