@@ -25,7 +25,7 @@ def kkbox_like(
     effects = np.cos(np.arange(n_columns))
     effects /= np.linalg.norm(effects * np.where(is_flag, 0.5, 1))
     log_risk = effects @ columns - effects[is_flag].sum() / 2
-    churn = 240 * (rng.exponential(size=n_rows) / np.exp(log_risk)) ** (1 / 0.9)
+    churn = 268 * (rng.exponential(size=n_rows) / np.exp(log_risk)) ** (1 / 0.9)
     leaves_view = rng.uniform(30, 820, n_rows)
     durations = np.minimum(churn, leaves_view)
     X = pd.DataFrame(columns.T, columns=[f"x{i}" for i in range(n_columns)], copy=False)

@@ -1,0 +1,462 @@
+"""The public fitter."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import asdict
+from typing import Any, NoReturn, Self
+
+import numpy as np
+import pandas as pd
+from lifelines import CoxPHFitter
+from lifelines.exceptions import StatError
+from lifelines.fitters.coxph_fitter import SemiParametricPHFitter
+from lifelines.statistics import StatisticalResult
+from lifelines.utils import CensoringType
+
+from pycox_dha._breslow import Baseline
+from pycox_dha._checks import as_times, listed
+from pycox_dha._fitter import _diagnostics, _plots, _predict, _report
+from pycox_dha._fitter._fit import Fit, Settings, run_fit
+from pycox_dha._fitter._progress import HISTORY_COLUMNS
+from pycox_dha._fitter._sample import Roles, Sample
+
+
+class HarmonicCoxFitter(CoxPHFitter):
+    """A Cox model that gives low-risk subjects as much attention as high-risk ones.
+
+    Each row is weighted by ``1 / (exp(h) ** log10(gamma) + eps)``, where ``h`` is its own fitted
+    log risk relative to the mean subject of its stratum. The result is the fixed point: a Cox fit
+    with those weights returns the coefficients that set them. Use it as lifelines' `CoxPHFitter`.
+
+    Parameters
+    ----------
+    baseline_estimation_method
+        Only ``"breslow"``.
+    penalizer, l1_ratio
+        lifelines' elastic net on standardised covariates. `penalizer` may have shape (p,).
+    strata
+        The columns that split the baseline hazard, unless `fit` is given others.
+    gamma
+        The strength of the reweighting, at least 1. At 1 this is the ordinary Cox model.
+    eps
+        Bounds the weight of the lowest risks. The paper's Cox experiment has 0.
+    solver
+        ``"newton"`` solves for coefficients and weights together. ``"refit"`` is the paper's loop
+        of lifelines fits, made to converge. ``"auto"`` is Newton unless an option needs the loop.
+    n_rounds
+        Run at most this many plain rounds of the loop, converged or not. The paper runs 10.
+    alpha, label
+        One minus the level of the intervals, and a name for the model.
+
+    Attributes
+    ----------
+    params_, hazard_ratios_, standard_errors_ : Series of shape (p,)
+    variance_matrix_ : DataFrame of shape (p, p)
+        The sandwich estimate that allows for the weights being estimated.
+    confidence_intervals_, summary : DataFrame
+        Wald intervals and tests.
+    effective_sample_size_ : float
+        Kish's number of equally weighted subjects that would be as precise.
+    convergence_history_ : DataFrame
+        For each iteration its ``gamma``, ``step`` in log risk and weighted ``log_likelihood``.
+    log_likelihood_ : float
+        The weighted log partial likelihood. Each fit has its own weights, so compare by `score`.
+    duration_col, event_col, entry_col, weights_col, cluster_col, formula
+        As given to `fit`.
+
+    Examples
+    --------
+    >>> from lifelines.datasets import load_rossi
+    >>> fitter = HarmonicCoxFitter().fit(load_rossi(), "week", "arrest")
+    >>> fitter.predict_survival_function(load_rossi().head(3), times=[26, 52]).shape
+    (2, 3)
+    """
+
+    _fit: Fit
+
+    def __init__(
+        self,
+        baseline_estimation_method: str = "breslow",
+        penalizer: float | np.ndarray = 0.0,
+        strata: Any = None,
+        l1_ratio: float = 0.0,
+        *,
+        gamma: float = 10.0,
+        eps: float = 0.5,
+        solver: str = "auto",
+        n_rounds: int | None = None,
+        alpha: float = 0.05,
+        label: str | None = None,
+    ) -> None:
+        Settings(gamma, eps, penalizer, l1_ratio, solver, n_rounds)
+        if baseline_estimation_method != "breslow":
+            raise ValueError(
+                f"baseline_estimation_method={baseline_estimation_method!r} is not supported: the "
+                "weights are defined for the partial likelihood, which is 'breslow'."
+            )
+        super().__init__(penalizer=penalizer, l1_ratio=l1_ratio, alpha=alpha, label=label)
+        self.strata = strata
+        self.gamma, self.eps, self.solver, self.n_rounds = gamma, eps, solver, n_rounds
+
+    def fit(
+        self,
+        df: pd.DataFrame,
+        duration_col: Hashable = "duration",
+        event_col: Hashable = "event",
+        show_progress: bool = False,
+        initial_point: Any = None,
+        strata: Any = None,
+        weights_col: Hashable = None,
+        cluster_col: Hashable = None,
+        robust: bool = True,
+        batch_mode: bool | None = None,
+        timeline: Any = None,
+        formula: str | None = None,
+        entry_col: Hashable = None,
+        fit_options: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """Fit the model. A fit that fails leaves the earlier one in place.
+
+        Parameters
+        ----------
+        df
+            Without a `formula`, every column that no argument names is a covariate.
+        duration_col, event_col
+            The time of exit, and 1 for an event or 0 for censoring. ``event_col=None`` says that
+            every row is an event.
+        show_progress
+            Print each iteration.
+        initial_point : shape (p,), optional
+            Where Newton's method starts, on the scale of `params_`.
+        strata
+            One column or a list, for this fit only.
+        weights_col
+            Sampling weights, multiplied with the harmonic ones. Their scale does not matter.
+        cluster_col
+            Marks rows that are not independent, such as the start-stop rows of one subject.
+        robust
+            False asks for model-based standard errors, which needs ``gamma=1``. Weights or clusters
+            always get the sandwich.
+        batch_mode
+            Has no effect: one algorithm serves tied and untied times.
+        timeline
+            The default times of predicted curves, in place of the training durations.
+        formula
+            The covariates in formulaic's notation, such as ``"age + C(stage) * treated"``.
+        entry_col
+            The time of entry. A row is at risk over ``(entry, duration]``.
+        fit_options
+            ``precision``, the step in log risk at which to stop, and ``max_steps``.
+
+        Raises
+        ------
+        lifelines.exceptions.ConvergenceError
+            If there is no finite solution, or none was found. The message gives a remedy.
+        """
+        if event_col is None and "event" in df:
+            raise ValueError(
+                "event_col=None says that no row is censored, but df has a column 'event'. "
+                "Pass event_col='event', or drop that column."
+            )
+        strata = self._default_strata if strata is None else _as_columns(strata)
+        duration_col = "duration" if duration_col is None else duration_col
+        fit = run_fit(
+            df,
+            Settings(
+                self.gamma, self.eps, self.penalizer, self.l1_ratio, self.solver, self.n_rounds
+            ),
+            Roles(duration_col, event_col, entry_col, weights_col, cluster_col, strata),
+            formula=formula,
+            robust=robust,
+            initial_point=initial_point,
+            timeline=None if timeline is None else as_times(list(timeline), "timeline"),
+            fit_options=fit_options,
+            show_progress=show_progress,
+        )
+        return self._adopt(fit)
+
+    def _adopt(self, fit: Fit) -> Self:
+        """Take on the results of a fit, under the names that lifelines gives them."""
+        estimate, names = fit.estimate, fit.covariates
+        self._fit = fit
+        self._censoring_type = CensoringType.RIGHT
+        self.duration_col, self.event_col, self.entry_col, self.weights_col, self.cluster_col, _ = (
+            fit.roles
+        )
+        self.formula = fit.design.formula.text if fit.design.formula else None
+        self.robust = estimate.variance_units is not None
+        self.params_ = pd.Series(estimate.params, index=names, name="coef", copy=True)
+        self.variance_matrix_ = pd.DataFrame(estimate.variance, names, names, copy=True)
+        self.standard_errors_ = pd.Series(np.sqrt(estimate.variance.diagonal()), names, name="se")
+        self.log_likelihood_ = estimate.log_likelihood
+        self.effective_sample_size_ = estimate.effective_sample_size
+        self.convergence_history_ = pd.DataFrame(estimate.history, columns=HISTORY_COLUMNS)
+        return self
+
+    def _like(self, settings: Settings) -> Self:
+        """Return an unfitted model with `settings` and this one's other arguments."""
+        return type(self)(**asdict(settings), alpha=self.alpha, label=self.label)
+
+    # lifelines computes these from `params_` and `standard_errors_` alone.
+    summary = SemiParametricPHFitter.summary
+    confidence_intervals_ = property(SemiParametricPHFitter._compute_confidence_intervals)
+    _compute_z_values = SemiParametricPHFitter._compute_z_values
+    _compute_p_values = SemiParametricPHFitter._compute_p_values
+    predict_hazard = SemiParametricPHFitter.predict_hazard
+
+    @property
+    def strata(self) -> Any:
+        """The strata of the last fit, or else the constructor's: None, a column or a list."""
+        columns = self._fit.roles.strata if "_fit" in vars(self) else self._default_strata
+        return list(columns) if len(columns) > 1 else next(iter(columns), None)
+
+    @strata.setter
+    def strata(self, columns: Any) -> None:
+        self._default_strata = _as_columns(columns)
+
+    @property
+    def harmonic_weights_(self) -> pd.Series:
+        """The weights in the order of `df`, shape (n,), with mean 1 and without `weights_col`."""
+        if self._fit.weights is None:
+            raise ValueError(
+                "harmonic_weights_ belongs to the training rows, which a saved model does not "
+                "hold. Fit again to get it."
+            )
+        return self._fit.weights
+
+    @property
+    def unweighted_(self) -> Self:
+        """The ordinary Cox fit to the same rows, with lifelines' kind of standard errors."""
+        fit = self._fit.without_reweighting()
+        return self._like(fit.settings)._adopt(fit)
+
+    @property
+    def concordance_index_(self) -> float:
+        """Harrell's C on the training rows, among pairs that were at risk together."""
+        return self._fit.estimate.concordance()
+
+    @property
+    def timeline(self) -> np.ndarray:
+        """The default times of predicted curves."""
+        return self._fit.default_times.copy()
+
+    @property
+    def baseline_cumulative_hazard_(self) -> pd.DataFrame:
+        """The weighted Breslow estimate at the mean covariates, time x stratum."""
+        return _predict.baseline_table(self._fit, "baseline cumulative hazard")
+
+    @property
+    def baseline_hazard_(self) -> pd.DataFrame:
+        """The steps of `baseline_cumulative_hazard_`."""
+        cumulative = _predict.baseline_table(self._fit, "baseline hazard")
+        return cumulative - cumulative.shift(fill_value=0)
+
+    @property
+    def baseline_survival_(self) -> pd.DataFrame:
+        """The survival at the mean covariates, time x stratum."""
+        return np.exp(-_predict.baseline_table(self._fit, "baseline survival"))
+
+    def predict_log_partial_hazard(self, X: Any) -> pd.Series:
+        """Return the log risk relative to the mean training subject, shape (n,)."""
+        df = _predict.as_frame(self._fit, X)
+        return pd.Series(_predict.log_risks(self._fit, df), index=df.index)
+
+    def predict_partial_hazard(self, X: Any) -> pd.Series:
+        """Return the hazard ratio to the mean training subject, shape (n,)."""
+        return np.exp(self.predict_log_partial_hazard(X))
+
+    def predict_cumulative_hazard(
+        self, X: Any, times: Any = None, conditional_after: Any = None
+    ) -> pd.DataFrame:
+        """Return minus the log of `predict_survival_function`, shape (T, n)."""
+        return _predict.curves(self._fit, X, times, conditional_after, survival=False)
+
+    def predict_survival_function(
+        self, X: Any, times: Any = None, conditional_after: Any = None
+    ) -> pd.DataFrame:
+        """Return survival curves as step functions, shape (T, n), with the labels of `X`.
+
+        Parameters
+        ----------
+        X
+            A DataFrame, one row as a Series, or an array of shape (n, p).
+        times : shape (T,), optional
+            In any order. Past the follow-up a curve stays flat, with an `ExtrapolationWarning`.
+        conditional_after : scalar or shape (n,), optional
+            The time already survived. `times` then count from there.
+        """
+        return _predict.curves(self._fit, X, times, conditional_after, survival=True)
+
+    def predict_percentile(self, X: Any, p: float = 0.5, conditional_after: Any = None) -> Any:
+        """Return when survival falls to `p`, or `inf`: shape (n,), or a float for one row."""
+        if not 0 <= p <= 1:
+            raise ValueError(f"p must be a survival probability from 0 to 1, but is {p!r}.")
+
+        def quantile(baseline: Baseline, scores: np.ndarray, survived: Any) -> np.ndarray:
+            return baseline.quantile(scores, 1 - p, survived)
+
+        return _predict.summaries(self._fit, X, conditional_after, quantile).rename(p).squeeze()
+
+    def predict_median(self, X: Any, conditional_after: Any = None) -> Any:
+        """Return `predict_percentile` at 0.5."""
+        return self.predict_percentile(X, 0.5, conditional_after)
+
+    def predict_expectation(self, X: Any, conditional_after: Any = None) -> pd.Series:
+        """Return the mean time survived up to the end of the stratum's follow-up, shape (n,)."""
+        return _predict.summaries(self._fit, X, conditional_after, Baseline.restricted_mean)
+
+    def score(self, df: pd.DataFrame, scoring_method: str = "log_likelihood") -> float:
+        """Return the ``"log_likelihood"`` per subject or the ``"concordance_index"`` of `df`.
+
+        Neither uses the harmonic weights, so models of any `gamma` can be compared.
+        """
+        return _diagnostics.score(self._fit, df, scoring_method)
+
+    def compute_residuals(self, training_dataframe: pd.DataFrame, kind: str) -> pd.DataFrame:
+        """Return residuals in the order of the rows given, with their labels.
+
+        `kind` is ``"martingale"`` or ``"deviance"``, for any rows, or ``"schoenfeld"``,
+        ``"scaled_schoenfeld"``, ``"score"`` or ``"delta_beta"``, for the training rows.
+        """
+        return _diagnostics.residuals(self._fit, training_dataframe, kind)
+
+    def check_assumptions(self, training_df: pd.DataFrame, *args: Any, **kwargs: Any) -> list:
+        """Run lifelines' proportional-hazards check, with its arguments, on the unweighted fit.
+
+        Under the harmonic weights that test would reject too often.
+        """
+        from matplotlib import rc_context
+
+        check = _diagnostics.HazardCheck(self._fit.without_reweighting(), training_df)
+        if kwargs.get("columns") is not None:
+            kwargs["columns"] = [str(name) for name in kwargs["columns"]]
+        with rc_context({"text.parse_math": False}):
+            return check.check_assumptions(check.rows, *args, **kwargs)
+
+    def compute_followup_hazard_ratios(
+        self, training_df: pd.DataFrame, followup_times: Iterable[float]
+    ) -> pd.DataFrame:
+        """Return the hazard ratios of the same model with follow-up cut at each time, (T, p)."""
+        roles = self._fit.roles
+        sample = Sample.read(training_df, roles)
+        target, ratios = sample.target, {}
+        event_col = object() if roles.event is None else roles.event
+        for time in np.sort(as_times(list(followup_times), "followup_times")):
+            df = sample.df.copy()
+            df[roles.duration] = np.minimum(target.durations, time)
+            df[event_col] = target.events * (target.durations <= time)
+            model = self._like(self._fit.settings).fit(
+                df if target.entry is None else df[target.entry < time],
+                roles.duration,
+                event_col,
+                strata=list(roles.strata),
+                weights_col=roles.weights,
+                cluster_col=roles.cluster,
+                entry_col=roles.entry,
+                formula=self.formula,
+            )
+            ratios[time] = model.hazard_ratios_
+        return pd.DataFrame(ratios).T
+
+    def wald_test(self) -> StatisticalResult:
+        """Test that every coefficient is zero, with `variance_matrix_`."""
+        return _report.wald_test(self._fit.estimate)
+
+    def log_likelihood_ratio_test(self) -> StatisticalResult:
+        """Test that every coefficient is zero. Only a plain Cox fit allows this test."""
+        self._require_likelihood("The likelihood-ratio test", "`wald_test()`")
+        statistic = 2 * (self.log_likelihood_ - self._fit.estimate.null_log_likelihood)
+        return _report.chi_squared_result(statistic, len(self.params_), "log-likelihood ratio test")
+
+    @property
+    def AIC_partial_(self) -> float:
+        """The AIC of the partial likelihood. Only a plain Cox fit has one."""
+        self._require_likelihood("The AIC", "`score` on held-out rows")
+        return 2 * (len(self.params_) - self.log_likelihood_)
+
+    AIC_ = SemiParametricPHFitter.AIC_
+
+    def _require_likelihood(self, statistic: str, instead: str) -> None:
+        fit = self._fit
+        designed = fit.roles.weights is not None or fit.roles.cluster is not None
+        if fit.estimate.gamma > 1 or designed or np.any(fit.settings.penalizer):
+            raise StatError(
+                f"{statistic} is not valid with weights, clusters or a penalty. Use {instead}."
+            )
+
+    def print_summary(
+        self, decimals: int = 2, style: str | None = None, columns: Any = None, **kwargs: Any
+    ) -> None:
+        """Print the fit as ``"ascii"``, ``"html"`` or ``"latex"``. `kwargs` join the header."""
+        _report.SummaryPrinter(self, self._fit, decimals, columns, kwargs).print(style=style)
+
+    def plot(
+        self, columns: Any = None, hazard_ratios: bool = False, ax: Any = None, **style: Any
+    ) -> Any:
+        """Draw lifelines' forest plot of the coefficients and their intervals. Return the axes."""
+        ax = SemiParametricPHFitter.plot(self, columns, hazard_ratios, ax, **style)
+        for text in ax.get_yticklabels():
+            text.set_parse_math(False)
+        return ax
+
+    def plot_partial_effects_on_outcome(
+        self,
+        covariates: Any,
+        values: Any,
+        plot_baseline: bool = True,
+        y: str = "survival_function",
+        **kwargs: Any,
+    ) -> Any:
+        """Draw curves for `values` of some raw columns, with the rest at their median or mode.
+
+        Parameters
+        ----------
+        covariates
+            One column or a list of k.
+        values : shape (n_curves,) or (n_curves, k)
+        plot_baseline
+            Add the curve with every column at its median or mode.
+        y
+            ``"survival_function"`` or ``"cumulative_hazard"``.
+        **kwargs
+            For `pandas.DataFrame.plot`.
+
+        Returns
+        -------
+        The axes, or with strata a list of them.
+        """
+        return _plots.plot_partial_effects(self._fit, covariates, values, plot_baseline, y, kwargs)
+
+    def fit_left_censoring(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refuse: the partial likelihood needs right censoring."""
+        raise ValueError("fit_left_censoring is not supported. For late entry use `entry_col`.")
+
+    def fit_interval_censoring(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refuse: the partial likelihood needs right censoring."""
+        raise ValueError("fit_interval_censoring is not supported, only right censoring.")
+
+    def __getattr__(self, name: str) -> NoReturn:
+        # Python comes here when a property raises AttributeError too.
+        if "_fit" not in vars(self):
+            raise AttributeError(f"{name!r} is not available. Must call `fit` first.")
+        if name in ("durations", "event_observed", "weights", "entries"):
+            raise AttributeError(
+                f"HarmonicCoxFitter keeps no training rows, so it has no {name!r}. To test "
+                "proportional hazards, call `check_assumptions(df)`."
+            )
+        raise AttributeError(f"{type(self).__name__} has no attribute {listed([name])}.")
+
+    def __dir__(self) -> Iterable[str]:
+        return object.__dir__(self)
+
+    def __repr__(self) -> str:
+        text = type(self).__name__ + (f" {self.label!r}" if self.label else "")
+        if "_fit" in vars(self):
+            estimate = self._fit.estimate
+            text += f": fitted with {estimate.n_rows} observations, {estimate.n_events} events"
+        return f"<pycox_dha.{text}>"
+
+
+def _as_columns(strata: Any) -> tuple[Hashable, ...]:
+    if strata is None:
+        return ()
+    return tuple(strata) if pd.api.types.is_list_like(strata) else (strata,)
