@@ -1,0 +1,178 @@
+"""Fit a fresh copy of any kind of model on raw rows."""
+
+import copy
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.base import clone
+
+from pycox_dha._checks import select_columns
+from pycox_dha._risk_sets import RiskSets
+from pycox_dha._target import Target
+from pycox_dha.evaluation._hosts import Encoded, accepts, comes_from
+from pycox_dha.evaluation._metrics import no_likelihood
+from pycox_dha.evaluation._plan import Plan
+
+
+def check_model(name: Hashable, model: Any, plan: Plan) -> None:
+    """Refuse, before any training, a model that cannot be fitted or give the scores of `plan`."""
+    if hasattr(model, "predict_surv_df"):
+        raise TypeError(
+            f"Model {name!r} holds a net, which each fold needs afresh. Give a function "
+            "`fit(x, target)` that builds the model, trains it and returns it."
+        )
+    if isinstance(model, type) or not (callable(model) or hasattr(model, "fit")):
+        raise TypeError(
+            f"Model {name!r} must be an estimator, a lifelines fitter or a function "
+            f"`fit(x, target)`, but is {model!r}."
+        )
+    if not hasattr(model, "fit"):
+        return
+    inner = _innermost(model)
+    needs_likelihood = plan.metrics == ("log_likelihood",) or (
+        "log_likelihood" in plan.metrics and not plan.optional
+    )
+    if needs_likelihood and not hasattr(inner, "log_likelihood"):
+        raise no_likelihood(f"Model {name!r}")
+    if plan.n_causes > 1 and not hasattr(inner, "predict_cumulative_incidence"):
+        raise ValueError(
+            f"Model {name!r} has one cause, but the events are coded up to {plan.n_causes}. If 1 "
+            "means censored and 2 the event, as in R, subtract 1. If the codes are competing "
+            "risks, compare models that predict cumulative incidence."
+        )
+    if not hasattr(inner, "predict_survival_function") and plan.n_causes == 1:
+        raise TypeError(f"Model {name!r} predicts no survival curves, so it cannot be scored.")
+
+
+def fit_model(
+    model: Any, X: Any, target: Target, groups: np.ndarray | None = None, seed: int | None = None
+) -> Any:
+    """Fit a copy of `model`, encoding `X` first for a model that needs a numeric matrix."""
+    if comes_from(model, "lifelines"):
+        return _fit_lifelines(copy.deepcopy(model), X, target)
+    if not hasattr(model, "fit"):
+        return _fit_function(model, X, target, groups)
+    model = clone(model)
+    unseeded = [
+        key
+        for key, value in model.get_params().items()
+        if key.rpartition("__")[2] == "random_state" and value is None
+    ]
+    model.set_params(**dict.fromkeys(unseeded, seed))
+    inner = _innermost(model)
+    if target.entry is None and target.events.max() <= 1 and not comes_from(inner, "hazardous"):
+        y = np.empty(len(target.events), dtype=[("event", bool), ("time", float)])
+        y["event"], y["time"] = target.events, target.durations
+    else:
+        entry = {} if target.entry is None else {"entry": target.entry}
+        columns = {"event": target.events, "duration": target.durations, **entry}
+        y = pd.DataFrame(columns, index=X.index if isinstance(X, pd.DataFrame) else None)
+    options = {} if groups is None else dict.fromkeys(_group_keywords(model), groups)
+    if _takes_raw_rows(model):
+        model.fit(X, y, **options)
+        return model
+    encode = _Matrix(X)
+    return Encoded(encode, model.fit(encode(X), y, **options))
+
+
+class _Matrix:
+    """Imputes, encodes and scales as the training rows dictate, without their constant columns."""
+
+    def __init__(self, X: Any, dtype: type = float) -> None:
+        from pycox_dha._table import TableEncoder
+
+        self.encoder, self.dtype = TableEncoder().fit(X), dtype
+        self.varies = np.ptp(self.encoder.transform(X), axis=0) > 0
+
+    def __call__(self, X: Any) -> np.ndarray:
+        return np.ascontiguousarray(self.encoder.transform(X)[:, self.varies], dtype=self.dtype)
+
+
+def _wrapped(model: Any) -> Any:
+    """Return the estimator directly inside a pipeline, search or scorer, or None."""
+    if comes_from(model, "sklearn", "Pipeline"):
+        return model[-1]
+    wraps = comes_from(model, "sklearn", "BaseSearchCV")
+    return model.estimator if wraps or comes_from(model, "sksurv", "_ScoreOverrideMixin") else None
+
+
+def _innermost(model: Any) -> Any:
+    return model if _wrapped(model) is None else _innermost(_wrapped(model))
+
+
+def _takes_raw_rows(model: Any) -> bool:
+    if comes_from(model, "sklearn", "Pipeline") or comes_from(model, "pycox_dha"):
+        return True
+    if _wrapped(model) is not None:
+        return _takes_raw_rows(_wrapped(model))
+    return not (comes_from(model, "sksurv") or comes_from(model, "hazardous"))
+
+
+def _group_keywords(model: Any) -> list[str]:
+    """Return the keywords under which `model.fit` passes subjects to the parts that split rows."""
+    if _wrapped(model) is None:
+        return ["groups"] if accepts(model.fit, "groups") else []
+    inner = _group_keywords(_wrapped(model))
+    if comes_from(model, "sklearn", "Pipeline"):
+        return [f"{model.steps[-1][0]}__{keyword}" for keyword in inner]
+    if comes_from(model, "sklearn", "BaseSearchCV"):
+        # A search keeps the plain keyword for its own splitter.
+        splits_by_group = comes_from(model.cv, "sklearn", "GroupsConsumerMixin")
+        return [keyword for keyword in inner if keyword != "groups"] + ["groups"] * splits_by_group
+    return inner
+
+
+def _fit_lifelines(fitter: Any, X: Any, target: Target) -> Encoded:
+    strata = getattr(fitter, "strata", None)
+    strata = [] if strata is None else strata if isinstance(strata, list) else [strata]
+    matrix = _Matrix(pd.DataFrame(X).drop(columns=strata, errors="ignore"))
+
+    def encode(rows: Any) -> pd.DataFrame:
+        rows = pd.DataFrame(rows).reset_index(drop=True)
+        kept = select_columns(rows, strata)
+        return pd.DataFrame(matrix(rows.drop(columns=strata))).add_prefix("_x").join(kept)
+
+    fitter.fit(
+        encode(X).assign(_duration=target.durations, _event=target.events), "_duration", "_event"
+    )
+    return Encoded(encode, fitter)
+
+
+def _fit_function(fit: Any, X: Any, target: Target, groups: np.ndarray | None) -> Encoded:
+    is_table = isinstance(X, pd.DataFrame) or (isinstance(X, np.ndarray) and X.ndim == 2)
+    encode = _Matrix(X, np.float32) if is_table else lambda rows: rows
+    x = encode(X)
+    # These are the types that pycox's models and label transforms train on.
+    events = target.events.astype(np.float32) if target.events.max() <= 1 else target.events
+    labels = target if target.entry is not None else (target.durations.astype(np.float32), events)
+    options = {"groups": groups} if groups is not None and accepts(fit, "groups") else {}
+    model = fit(x, labels, **options)
+    if not hasattr(model, "predict_surv_df") and not hasattr(model, "fit"):
+        raise TypeError(
+            f"`fit(x, target)` must return the trained model, but returned a "
+            f"{type(model).__name__}. A pycox model's own `fit` returns its log."
+        )
+    if comes_from(model, "pycox", "_CoxBase") and not hasattr(model, "baseline_hazards_"):
+        model.compute_baseline_hazards()
+    return Encoded(encode, model)
+
+
+def boosted_risk(X: Any, target: Target, X_test: Any, seed: int | None) -> np.ndarray:
+    """Return the relative hazard of each test row under gradient-boosted trees.
+
+    With the Nelson-Aalen cumulative hazard as exposure, a proportional-hazards likelihood is a
+    Poisson one, which boosts in linear time.
+    """
+    from sklearn.ensemble import HistGradientBoostingRegressor
+
+    sets, ones = RiskSets(target), np.ones(len(target.events))
+    hazard = np.cumsum(sets.events(ones) / sets.at_risk(ones))
+    exposure = hazard[np.searchsorted(sets.times, target.durations)]
+    encode, exposed = _Matrix(X), exposure > 0
+    trees = HistGradientBoostingRegressor(
+        loss="poisson", max_depth=3, learning_rate=0.05, early_stopping=False, random_state=seed
+    )
+    trees.fit(encode(X)[exposed], target.events[exposed] / exposure[exposed], exposure[exposed])
+    return trees.predict(encode(X_test))

@@ -1,0 +1,47 @@
+"""Cross-validation splits that never divide a subject."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.model_selection import RepeatedKFold, RepeatedStratifiedKFold
+
+from pycox_dha._checks import check_count
+from pycox_dha._target import Target
+
+Split = tuple[np.ndarray, np.ndarray]
+
+
+def make_splits(
+    target: Target, subjects: np.ndarray | None, cv: Any, n_repeats: int, seed: int | None
+) -> list[Split]:
+    """Return the training and test rows of each fold.
+
+    `cv` is a number of folds, a scikit-learn splitter, or the splits themselves.
+    """
+    rows = np.arange(len(target.events))
+    codes = rows if subjects is None else subjects
+    if np.isscalar(cv):
+        n_splits, n_repeats = check_count(cv, "cv", 2), check_count(n_repeats, "n_repeats")
+        outcomes = np.zeros(codes.max() + 1, dtype=int)
+        np.maximum.at(outcomes, codes, target.events)
+        counts = np.unique(outcomes, return_counts=True)[1]
+        kind = RepeatedStratifiedKFold if counts.min() >= n_splits else RepeatedKFold
+        splitter = kind(n_splits=n_splits, n_repeats=n_repeats, random_state=seed)
+        held_out = (np.isin(codes, test) for _, test in splitter.split(outcomes, outcomes))
+        splits = [(rows[~is_test], rows[is_test]) for is_test in held_out]
+    else:
+        given = cv.split(rows, target.events, subjects) if hasattr(cv, "split") else cv
+        splits = [(rows[train], rows[test]) for train, test in given]
+    if not splits:
+        raise ValueError("cv gave no splits. A generator of splits can be used only once.")
+    for fold, (train, test) in enumerate(splits):
+        if np.isin(codes[test], codes[train]).any():
+            raise ValueError(
+                f"Fold {fold} of cv has a subject in both its training and its test rows. Give a "
+                "number of folds, or a splitter such as GroupKFold."
+            )
+        if not len(test) or not target.events[train].any():
+            raise ValueError(
+                f"Fold {fold} has no test rows or no training events. Use other folds."
+            )
+    return splits

@@ -1,0 +1,52 @@
+"""Estimates that use no covariates: censoring, and cumulative incidence."""
+
+import numpy as np
+from scipy.special import ndtri
+
+from pycox_dha._risk_sets import RiskSets
+from pycox_dha._target import Target
+
+
+def censoring_curve(target: Target, *, events_first: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Return the distinct durations and the Kaplan-Meier chance of being uncensored after each.
+
+    With `events_first`, as in scikit-survival, an event is no longer at risk of being censored
+    at its own time. In pycox it still is.
+    """
+    censored = target.events == 0
+    sets = RiskSets(Target(target.durations, censored))
+    ones = np.ones(len(censored))
+    at_risk, lost = sets.at_risk(ones), sets.events(ones)
+    if events_first:
+        at_risk = np.append(at_risk[1:], 0) + lost
+    return sets.times, np.cumprod(1 - lost / np.maximum(at_risk, 1))
+
+
+def observed_risk(target: Target, cause: int, time: float, level: float) -> tuple[float, ...]:
+    """Return the Aalen-Johansen incidence of `cause` by `time`, and its lower and upper bounds.
+
+    With one cause this is 1 minus Kaplan-Meier, with Greenwood's variance on the log-log scale.
+    All three are NaN if follow-up ends before `time` with someone still free of any event.
+    """
+    sets, ones = RiskSets(target), np.ones(len(target.durations))
+    passed = sets.times <= time
+    at_risk, events = sets.at_risk(ones)[passed], sets.events(ones)[passed]
+    cases = sets.events(ones * (target.events == cause))[passed]
+    survival = np.cumprod(np.append(1.0, 1 - events / at_risk))
+    if sets.times[-1] < time and survival[-1] > 0:
+        return np.nan, np.nan, np.nan
+    gains = survival[:-1] * cases / at_risk
+    risk, tail = float(gains.sum()), (1 - level) / 2
+    # At 0 and 1 the variance is 0, so the exact binomial bound stands in.
+    if risk == 0:
+        return 0.0, 0.0, 1 - tail ** (1 / max(np.sum(target.durations >= time) + events.sum(), 1))
+    if risk > 1 - 1e-12:
+        return 1.0, tail ** (1 / cases.sum()), 1.0
+    to_come = risk - gains.cumsum()
+    variance = np.sum(
+        to_come**2 * events / (at_risk * np.maximum(at_risk - events, 1))
+        + gains * survival[:-1] * (at_risk - cases) / at_risk**2
+        - 2 * to_come * gains / at_risk
+    )
+    stretch = np.exp(ndtri(tail) * np.sqrt(max(variance, 0)) / ((1 - risk) * np.log1p(-risk)))
+    return risk, 1 - (1 - risk) ** (1 / stretch), 1 - (1 - risk) ** stretch

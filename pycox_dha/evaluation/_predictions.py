@@ -1,0 +1,272 @@
+"""Any fitted model, or table of predictions, as probabilities at chosen times."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from pycox_dha._checks import as_numbers, check_finite, warn_past_follow_up
+from pycox_dha.evaluation._hosts import accepts, comes_from, count_rows, take_rows, unwrap
+from pycox_dha.evaluation._tables import (
+    check_falling,
+    check_probabilities,
+    check_time_index,
+    frame_values,
+)
+
+BATCH_VALUES = 2**24
+_UNKNOWN_TIMES = 2048  # assumed for a model that does not say how many times it works on
+_TIME_ATTRIBUTES = ("unique_times_", "duration_index", "time_grid_", "timeline")
+
+
+class Curves(NamedTuple):
+    """The chance of being free of each cause, which with one cause is survival.
+
+    Attributes
+    ----------
+    values : shape (causes, times, subjects)
+    index : shape (times,), or None
+        Where step curves change. None if `values` are at exactly the times that were asked for.
+    """
+
+    values: np.ndarray
+    index: np.ndarray | None = None
+
+    def at(self, times: np.ndarray, asked: np.ndarray, *, start_at_one: bool = True) -> np.ndarray:
+        """Read the curves at `times`, which are among the ascending times that were `asked`."""
+        if self.index is None:
+            return self.values[:, np.searchsorted(asked, times)]
+        steps = step_at(self.index, times)
+        values = self.values[:, steps.clip(0)]
+        if start_at_one:
+            values[:, steps < 0] = 1
+        return values
+
+
+def step_at(index: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """Return the position in `index` of the step that holds at each time, or -1 before any."""
+    # A time recorded in float32 can lie just above the same time in float64.
+    times = times.astype(np.float32) if index.dtype == np.float32 else times
+    return np.searchsorted(index, times, "right") - 1
+
+
+def own_times(model: Any) -> np.ndarray:
+    """Return the times on which a fitted model works, or none if it does not say."""
+    for name in _TIME_ATTRIBUTES:
+        if getattr(model, name, None) is not None:
+            return np.asarray(getattr(model, name), dtype=float)
+    baseline = getattr(model, "baseline_hazards_", None)
+    return np.empty(0) if baseline is None else baseline.index.to_numpy(float)
+
+
+class Predictions:
+    """One source of predictions for the rows of `X`.
+
+    Attributes
+    ----------
+    model
+        The innermost model, or None for ready-made predictions.
+    X
+        The covariates as that model takes them.
+    table : Curves or None
+        Ready-made predictions.
+    """
+
+    def __init__(self, model: Any, X: Any, y: Any = None, times: np.ndarray | None = None) -> None:
+        self.model, self.X, self.table = None, None, None
+        if isinstance(model, pd.DataFrame):
+            values = frame_values(model, model.shape[1], y, "surv")
+            self.table = Curves(values[None], model.index.to_numpy())
+        elif hasattr(model, "shape"):
+            self.table = _array_curves(as_numbers(model, "The predictions"), times)
+        elif hasattr(model, "predict_surv_df") or hasattr(model, "fit") or isinstance(model, tuple):
+            count_rows(X)
+            self.model, self.X = unwrap(model, X)
+        else:
+            raise TypeError(
+                "model must be a fitted survival model, a time x subject DataFrame or an array of "
+                f"predictions, but is a {type(model).__name__}."
+            )
+        self.n_rows = count_rows(self.X) if self.table is None else self.table.values.shape[2]
+
+    def batches(self, times: np.ndarray) -> Iterator[tuple[slice, Curves]]:
+        """Yield rows with curves that can be read at the ascending, distinct `times`."""
+        width = len(times)
+        if self.table is None and not _is_proportional(self.model):
+            width = max(width, len(own_times(self.model)), _UNKNOWN_TIMES)
+        # Small batches of ready-made values stay in the processor's cache.
+        size = max((BATCH_VALUES if self.table is None else BATCH_VALUES // 64) // width, 64)
+        for first in range(0, self.n_rows, size):
+            rows = slice(first, first + size)
+            if self.table is None:
+                curves = _predict(self.model, take_rows(self.X, rows), times)
+                check_probabilities(curves.values, "The model's prediction")
+            else:
+                curves = self.table._replace(values=self.table.values[:, :, rows])
+            if not first:
+                _check_reach(curves, times[-1])
+            yield rows, curves
+
+    def first_row(self, time: float) -> Curves:
+        """Predict the first row at `time`, which warns if that is past the model's follow-up."""
+        if self.table is None:
+            curves = _predict(self.model, take_rows(self.X, slice(1)), np.array([time]))
+        else:
+            curves = self.table._replace(values=self.table.values[:, :, :1])
+        _check_reach(curves, time)
+        return curves
+
+    def at(self, times: np.ndarray) -> np.ndarray:
+        """Return the chance of being free of each cause, shape (causes, times, subjects)."""
+        asked = np.unique(times)
+        return np.concatenate([c.at(times, asked) for _, c in self.batches(asked)], axis=2)
+
+
+def check_causes(predicted: int, observed: int) -> None:
+    """Refuse predictions whose causes are not those of the outcome."""
+    if predicted < observed:
+        raise ValueError(
+            f"The events are coded up to {observed}, but the predictions have {predicted} "
+            "cause(s). If 1 means censored and 2 the event, as in R, subtract 1. If the codes are "
+            f"competing risks, use a model with n_causes={observed}."
+        )
+    if predicted > 1 and observed == 1:
+        raise ValueError(
+            f"The predictions have {predicted} causes, but the events are only 0 and 1. Code each "
+            "event by its cause. An array of incidences has no slot for survival."
+        )
+
+
+def _check_reach(curves: Curves, time: float) -> None:
+    if curves.index is not None:
+        check_time_index(curves.index, "the model's curves")
+        warn_past_follow_up(time, float(curves.index[-1]), "The curves are held level from there.")
+
+
+def _array_curves(values: np.ndarray, times: np.ndarray | None) -> Curves:
+    if times is None:
+        raise ValueError("An array of predictions needs `times`, the time of each of its columns.")
+    values = values[:, None] if values.ndim == 1 else values
+    if values.ndim not in (2, 3) or values.shape[-1] != len(times):
+        raise ValueError(
+            f"For {len(times)} times, give survival shaped (subjects, {len(times)}) or incidences "
+            f"shaped (subjects, causes, {len(times)}), but the shape is {values.shape}."
+        )
+    check_probabilities(values, "The array of predictions")
+    if values.ndim == 3 and values.shape[1] > 1 and np.abs(values.sum(axis=1) - 1).max() < 1e-6:
+        raise ValueError(
+            "The incidences sum to 1 at every time, so one slot holds survival, as hazardous' "
+            "slot 0 does. Give `incidences[:, 1:]`."
+        )
+    index, columns = np.unique(times, return_index=True)
+    free = values.T[None] if values.ndim == 2 else 1 - values.transpose(1, 2, 0)
+    free = np.asarray(free if np.array_equal(index, times) else free[:, columns], dtype=float)
+    for cause in free:
+        check_falling(cause, "The array of predictions")
+    return Curves(free, index)
+
+
+def _is_proportional(model: Any) -> bool:
+    """Tell whether a host model that takes no `times` has one baseline and a log risk a row."""
+    return (
+        comes_from(model, "pycox", "_CoxPHBase") and not accepts(model.predict_surv_df, "times")
+    ) or any(
+        comes_from(model, "sksurv", name)
+        for name in (
+            "CoxPHSurvivalAnalysis",
+            "CoxnetSurvivalAnalysis",
+            "GradientBoostingSurvivalAnalysis",
+            "ComponentwiseGradientBoostingSurvivalAnalysis",
+        )
+    )
+
+
+def _predict(model: Any, X: Any, times: np.ndarray) -> Curves:
+    if comes_from(model, "lifelines"):
+        return _from_lifelines(model, X, times)
+    if hasattr(model, "predict_surv_df"):
+        return _from_pycox(model, X, times)
+    if hasattr(model, "predict_cumulative_incidence") and getattr(model, "n_causes", None) != 1:
+        incidence = np.asarray(model.predict_cumulative_incidence(X, times=times))
+        survival_slots = int(comes_from(model, "hazardous"))
+        return Curves(1 - incidence[:, survival_slots:].transpose(1, 2, 0))
+    if not hasattr(model, "predict_survival_function"):
+        raise TypeError(
+            f"{type(model).__name__} predicts no survival curves: it has neither "
+            "`predict_survival_function` nor `predict_surv_df`."
+        )
+    predict = model.predict_survival_function
+    options = {"return_array": True} if accepts(predict, "return_array") else {}
+    if accepts(predict, "times"):
+        return Curves(np.asarray(predict(X, times=times, **options)).T[None])
+    if _is_proportional(model):
+        log_risk = model.predict(X)
+        typical = int(np.argsort(log_risk)[len(log_risk) // 2])
+        [hazard] = model.predict_cumulative_hazard_function(take_rows(X, np.array([typical])))
+        return _proportional(hazard.x, hazard(hazard.x), log_risk - log_risk[typical], times)
+    if options:
+        return Curves(predict(X, **options).T[None], np.asarray(model.unique_times_))
+    functions = predict(X)
+    return Curves(np.stack([f(f.x) for f in functions], axis=1)[None], functions[0].x)
+
+
+def _proportional(
+    index: np.ndarray, baseline: np.ndarray, log_risk: np.ndarray, times: np.ndarray
+) -> Curves:
+    """Build only the needed steps of the curves, where a host would build them all."""
+    steps = np.unique(np.r_[0, step_at(index, times).clip(0), len(index) - 1])
+    values = np.outer(-np.atleast_1d(baseline)[steps], np.exp(log_risk.astype(float)))
+    return Curves(np.exp(values, out=values)[None], index[steps])
+
+
+def _from_pycox(model: Any, x: Any, times: np.ndarray) -> Curves:
+    if accepts(model.predict_surv_df, "times"):
+        if getattr(model, "n_causes", 1) > 1:
+            return Curves(1 - as_numbers(model.predict_cif(x, times=times), "The incidence"))
+        return Curves(model.predict_surv_df(x, times=times).to_numpy()[None])
+    x = _as_float32(x)
+    if _is_proportional(model):
+        if not hasattr(model, "baseline_cumulative_hazards_"):
+            raise ValueError("The model has no baseline. Call `compute_baseline_hazards()`.")
+        baseline = model.baseline_cumulative_hazards_
+        log_risk = model.predict(x, numpy=True).reshape(-1)
+        return _proportional(baseline.index.to_numpy(), baseline.to_numpy(float), log_risk, times)
+    if getattr(model, "duration_index", ()) is None:
+        raise ValueError(
+            "The model's curves are indexed by bin, not by time. Set `model.duration_index` to "
+            "the label transform's `cuts`."
+        )
+    if hasattr(model, "predict_cif"):
+        return Curves(1 - model.predict_cif(x, numpy=True), np.asarray(model.duration_index))
+    surv = model.predict_surv_df(x)
+    return Curves(surv.to_numpy()[None], surv.index.to_numpy())
+
+
+def _as_float32(x: Any) -> Any:
+    """Give pycox's models the one type they take. Integers in a tuple are embedding codes."""
+    if isinstance(x, tuple):
+        is_code = [as_numbers(part, "X").dtype.kind in "iu" for part in x]
+        return tuple(p if code else _as_float32(p) for p, code in zip(x, is_code, strict=True))
+    if hasattr(x, "detach"):
+        return x.float() if x.is_floating_point() else x
+    x = np.ascontiguousarray(as_numbers(x, "X"), dtype=np.float32)
+    check_finite(x)
+    return x
+
+
+def _from_lifelines(model: Any, X: Any, times: np.ndarray) -> Curves:
+    if not isinstance(X, pd.DataFrame):
+        raise TypeError(f"A lifelines model needs X as a DataFrame, not a {type(X).__name__}.")
+    index = None
+    if getattr(model, "baseline_estimation_method", None) == "breslow":
+        # Between its baseline's steps lifelines interpolates, which anticipates the next event.
+        steps = model.baseline_cumulative_hazard_.index.to_numpy(float)
+        times = index = np.unique(steps[np.r_[0, step_at(steps, times).clip(0), -1]])
+    # Fresh labels undo the regrouping by stratum, also where the user's are duplicated.
+    surv = model.predict_survival_function(X.reset_index(drop=True), times=times)
+    values = surv[list(range(len(X)))].to_numpy()
+    if comes_from(model, "lifelines", "AalenAdditiveFitter"):
+        # It ignores `times`, and its hazard can be negative.
+        values, index = values.clip(max=1), surv.index.to_numpy(float)
+    return Curves(values[None], index)
