@@ -124,6 +124,11 @@ def checkpointers(callbacks: Mapping[str, Any]) -> list[Any]:
     return [c for c in callbacks.values() if isinstance(c, cb._ActionOnBestMetric)]
 
 
+def finds_rate(callbacks: Any) -> bool:
+    """Return whether this is a run of the learning-rate finder, which diverges on purpose."""
+    return any(isinstance(callback, cb.LRFinder) for callback in callbacks.values())
+
+
 def has_own_score(callback: Any) -> bool:
     """Tell a `get_score` of the user's from one that an earlier fit left behind."""
     score = callback.get_score

@@ -3,6 +3,7 @@
 from functools import cached_property
 
 import numpy as np
+from scipy.sparse import csr_array
 from scipy.special import exprel
 
 from pycox_dha._time_scale import TimeScale
@@ -41,12 +42,18 @@ class Curves:
         cell, part, beyond = self._locate(times)
         half = self._steps[cell] / 2
         # Each factor rises with `part` in floating point too, which keeps the sum monotone.
-        result = _rows(self._total, cell)
-        result *= half * (1 - (1 - part) ** 2)
-        late = _rows(self._total, cell + 1)
-        late *= half * part**2 + beyond
-        result += late
-        result += _rows(self._cumulative, cell)
+        early, late = half * (1 - (1 - part) ** 2), half * part**2 + beyond
+        if times.shape[1] == 1:
+            # The same sum in one pass and with no temporaries, when subjects share their times.
+            factors = np.hstack([early, late, np.ones_like(late)]).ravel()
+            rows = (cell + np.array([0, 1, len(self._total)])).ravel()
+            shape = (len(cell), len(self._stacked))
+            result = (
+                csr_array((factors, rows, np.arange(0, len(rows) + 1, 3)), shape) @ self._stacked
+            )
+        else:
+            result = early * _rows(self._total, cell) + late * _rows(self._total, cell + 1)
+            result += _rows(self._cumulative, cell)
         if start is not None:
             result -= self.cumulative_hazard(start)
             np.maximum(result, 0, out=result)
@@ -117,6 +124,10 @@ class Curves:
     def _cumulative(self) -> np.ndarray:
         half = self._steps[:, None] / 2
         return _running(self._total[:-1] * half + self._total[1:] * half)
+
+    @cached_property
+    def _stacked(self) -> np.ndarray:
+        return np.concatenate([self._total, self._cumulative])
 
     def _locate(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return each time's cell, the part of it passed, and the clock past the last node."""

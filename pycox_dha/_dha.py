@@ -12,7 +12,7 @@ from pycox_dha._batches import Batch
 from pycox_dha._checks import check_count
 from pycox_dha._curves import Curves
 from pycox_dha._dha_predictions import Predictions
-from pycox_dha._hazard_module import HazardModule, new_head, takes_time, tower_output
+from pycox_dha._hazard_module import HazardModule, Head, takes_time, tower_output
 from pycox_dha._inputs import Inputs, float_dtype, map_tensors
 from pycox_dha._neural import NeuralModel
 from pycox_dha._target import Target
@@ -92,7 +92,7 @@ class DHA(Predictions, NeuralModel):
         self.n_causes = check_count(n_causes, "n_causes")
         self.time_scale, self.net_takes_time = time_scale, net_takes_time
         self.average_weights, self.distributed = average_weights, distributed
-        self.head: nn.Module | None = None
+        self.head: Head | None = None
         self._module: HazardModule | None = None
         self._time: TimeScale | None = None
         n_nodes = 8 if time_scale == "marginal" else 64
@@ -139,7 +139,7 @@ class DHA(Predictions, NeuralModel):
 
     def _learned(self) -> dict[str, Any]:
         scale = self._time and {f.name: getattr(self._time, f.name) for f in fields(self._time)}
-        head = self.head and self.head.get_parameter("first.weight").shape[1]
+        head = self.head and self.head.proportional.in_features
         return {"time_scale": scale, "head_inputs": head}
 
     def _set_learned(self, learned: dict[str, Any]) -> None:
@@ -147,7 +147,7 @@ class DHA(Predictions, NeuralModel):
         if learned["time_scale"] is not None:
             self._use_scale(TimeScale(**learned["time_scale"]))
         if learned["head_inputs"] is not None:
-            self.head = new_head(learned["head_inputs"]).to(float_dtype(self.net))
+            self.head = Head(learned["head_inputs"], self.n_causes).to(float_dtype(self.net))
 
     def _use_scale(self, scale: TimeScale) -> None:
         self._time, self.time_scale = scale, scale.kind
@@ -167,9 +167,7 @@ class DHA(Predictions, NeuralModel):
                 output = tower_output(
                     self.net, map_tensors(lambda x: x[:2].to(self.device), inputs)
                 )
-            head = new_head(output.shape[1])
-            head.adapt(output, self.n_causes)
-            self.head = head.to(output)
+            self.head = Head(output.shape[1], self.n_causes).to(output)
 
     def _derived_fields(self, target: Target) -> list[np.ndarray]:
         start, stop, width, speed = self._scale.spans(target)

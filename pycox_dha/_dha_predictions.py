@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader
 
 from pycox_dha._checks import (
@@ -18,7 +17,7 @@ from pycox_dha._checks import (
     warn_past_follow_up,
 )
 from pycox_dha._curves import Curves
-from pycox_dha._inputs import Inputs, count_rows, leaves, row_labels
+from pycox_dha._inputs import Inputs, count_rows, leaves, row_labels, wants_numpy
 from pycox_dha._paths import Paths
 from pycox_dha._target import as_target
 from pycox_dha._time_scale import TimeScale
@@ -342,8 +341,7 @@ class Predictions:
         warn_past_follow_up(latest, self._scale.follow_up, rule)
 
     def _like(self, input: Any, values: np.ndarray, options: Options) -> Any:
-        numpy = options.get("numpy")
-        if numpy or (numpy is None and not isinstance(leaves(input)[0], Tensor)):
+        if wants_numpy(input, options.get("numpy")):
             return values
         return torch.from_numpy(values).to("cpu" if options.get("to_cpu") else self.device)
 

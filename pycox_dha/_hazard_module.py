@@ -3,10 +3,11 @@
 import inspect
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from pycox_dha._inputs import Inputs, count_rows, map_tensors
-from pycox_dha.nets import TwoTowerNet, _SplitNet
+from pycox_dha.nets import ConcatNet
 
 _TIME_NAMES = ("t", "time", "times", "duration", "durations")
 
@@ -44,9 +45,20 @@ def tower_output(net: nn.Module, inputs: Inputs) -> Tensor:
     return output.reshape(len(output), -1)
 
 
-def new_head(in_features: int) -> _SplitNet:
-    """Return the layers that join a tower's output with time."""
-    return TwoTowerNet(in_features, dropout=0.0, n_quantiles=None)
+class Head(nn.Module):
+    """The layers that join a tower's output with time: a proportional term, and a correction."""
+
+    def __init__(self, in_features: int, n_causes: int) -> None:
+        super().__init__()
+        self.proportional = nn.Linear(in_features, n_causes, bias=False)
+        if in_features == 1:  # a Cox net's score starts out as what it is, the log risk
+            nn.init.ones_(self.proportional.weight)
+        self.correction = ConcatNet(in_features, depth=1, dropout=0.0, n_quantiles=None)
+        self.correction.adapt(torch.empty(0, in_features), n_causes)
+
+    def forward(self, tower: Tensor, times: Tensor) -> Tensor:
+        correction = self.correction(tower, times).reshape(len(tower), times.shape[1], -1)
+        return correction + self.proportional(tower).unsqueeze(1)
 
 
 def takes_time(net: nn.Module, n_inputs: int) -> bool:

@@ -48,6 +48,11 @@ def row_labels(input: Any) -> pd.Index | None:
     return next((x.index for x in leaves(input) if isinstance(x, pd.DataFrame | pd.Series)), None)
 
 
+def wants_numpy(input: Any, numpy: bool | None) -> bool:
+    """Apply pycox's rule: the result is a tensor if the input is, unless `numpy` says."""
+    return not isinstance(leaves(input)[0], Tensor) if numpy is None else numpy
+
+
 def float_dtype(net: nn.Module) -> torch.dtype:
     """Return the dtype that a net computes in."""
     return next((p.dtype for p in net.parameters() if p.is_floating_point()), torch.float32)
@@ -102,7 +107,8 @@ class InputSpec:
         lengths = [len(tensor) for tensor in tensors]
         if len(set(lengths)) > 1 or not lengths[0]:
             raise ValueError(f"The covariates need one number of rows above 0, but have {lengths}.")
-        return _nest_like(as_tuple(input), iter(tensors))
+        remaining = iter(tensors)
+        return tuple(_nest_like(part, remaining) for part in as_tuple(input))
 
     def chunks(self, input: Any, dtype: torch.dtype, size: int) -> Iterator[Inputs]:
         """Yield `size` rows at a time, cut the same way from arrays and from a DataLoader."""

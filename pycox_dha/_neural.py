@@ -24,6 +24,7 @@ from pycox_dha._inputs import (
     leaves,
     map_tensors,
     take_rows,
+    wants_numpy,
 )
 from pycox_dha._neural_state import NeuralState
 from pycox_dha._ranks import Ranks
@@ -289,7 +290,7 @@ class NeuralModel(NeuralState):
         with torch.set_grad_enabled(grads), evaluating(self.module, enabled=eval_):
             outputs = [tt.tuplefy(func(*x)) for x in self._net_inputs(input, batch_size)]
         result = tt.tuplefy(outputs).cat()
-        if numpy or (numpy is None and not isinstance(leaves(input)[0], Tensor)):
+        if wants_numpy(input, numpy):
             return result.to_numpy().val_if_single()
         return (result.to_device("cpu") if to_cpu else result).val_if_single()
 

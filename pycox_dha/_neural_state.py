@@ -148,13 +148,12 @@ class NeuralState(pycox.models.base.SurvBase):  # type: ignore[name-defined]
             except (RuntimeError, KeyError, TypeError) as error:
                 raise ValueError(f"{source} does not match this model's net: {error}") from error
         self.module.eval()
-        self._track_parameters(restart=True, replaced=net is not None)
+        self.optimizer.optimizer.state.clear()
+        self._track_parameters(replaced=net is not None)
 
-    def _track_parameters(self, restart: bool = False, replaced: bool = False) -> None:
+    def _track_parameters(self, replaced: bool = False) -> None:
         """Have the optimiser train the layers that the model added, or a `replaced` net."""
         optimizer = self.optimizer.optimizer
-        if restart:
-            optimizer.state.clear()
         for group in optimizer.param_groups if replaced else []:
             group["params"].clear()
         known = {p for group in optimizer.param_groups for p in group["params"]}
@@ -174,7 +173,7 @@ class NeuralState(pycox.models.base.SurvBase):  # type: ignore[name-defined]
         """Put the model back as it was if the block fails, or `always`."""
         attributes, weights = dict(vars(self)), copy_weights(self.module)
         log = copy.deepcopy([(m.scores, m.epoch) for m in self.log.monitors.values()])
-        epoch = self.log.epoch
+        epoch, trained = self.log.epoch, [list(g["params"]) for g in self.optimizer.param_groups]
         try:
             yield
         except Exception:
@@ -186,7 +185,9 @@ class NeuralState(pycox.models.base.SurvBase):  # type: ignore[name-defined]
                 vars(self).update(attributes)
                 self.module.load_state_dict(weights)
                 self.module.zero_grad()
-                self._track_parameters(restart=True)
+                self.optimizer.optimizer.state.clear()
+                for group, parameters in zip(self.optimizer.param_groups, trained, strict=False):
+                    group["params"][:] = parameters
                 self.log.epoch, self.log.epochs = epoch, self.log.epochs[:epoch]
                 for monitor, saved in zip(self.log.monitors.values(), log, strict=True):
                     monitor.scores, monitor.epoch = saved

@@ -11,7 +11,7 @@ from torch import nn
 from torchtuples import callbacks as cb
 
 from pycox_dha._batches import Batch
-from pycox_dha._callbacks import Means, WeightAverage
+from pycox_dha._callbacks import Means, WeightAverage, finds_rate
 from pycox_dha._ranks import Ranks
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ class Trainer:
             hooks.on_fit_end()
             raise
         hooks.on_fit_end()
-        if not any(isinstance(callback, cb.LRFinder) for callback in callbacks.values()):
+        if not finds_rate(callbacks):
             finite = all(p.isfinite().all() for p in model.module.parameters())
             if not finite or abs(loss) > 1e6:
                 raise self._diverged(loss if finite else math.nan)
@@ -148,7 +148,7 @@ class Trainer:
 
     def _record(self, monitor: Any, scores: dict[str, float]) -> None:
         scored = monitor is self.model.train_metrics or self.val_batches is not None
-        if scored and not math.isfinite(scores["loss"]):
+        if scored and not math.isfinite(scores["loss"]) and not finds_rate(self.model.callbacks):
             raise self._diverged(scores["loss"])
         monitor.record(scores)
 
