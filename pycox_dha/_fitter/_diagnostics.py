@@ -11,7 +11,6 @@ from scipy import special
 from pycox_dha._checks import listed
 from pycox_dha._fitter._concordance import concordance
 from pycox_dha._fitter._equation import Point
-from pycox_dha._fitter._estimate import inverse_jacobian
 from pycox_dha._fitter._fit import Fit, build_equation
 from pycox_dha._fitter._likelihood import PartialLikelihood, Ties
 from pycox_dha._fitter._predict import by_stratum, log_risks
@@ -51,7 +50,7 @@ def residuals(fit: Fit, df: pd.DataFrame, kind: str) -> pd.DataFrame:
     if kind == "score":
         values = point.likelihood.score_residuals() * equation.scales
     elif kind == "delta_beta":
-        bread = inverse_jacobian(point)
+        bread = point.inverse_jacobian
         values = point.influence() @ bread.T / equation.scales
     else:
         index, values = index[sample.risk_sets.is_event], _schoenfeld(point)
@@ -86,7 +85,7 @@ class HazardCheck(ProportionalHazardMixin):
         self.duration_col = ("duration",)  # equal to no covariate's name
         self.durations = pd.Series(target.durations[order])
         self.event_observed = pd.Series(is_event[order])
-        self.weights = pd.Series(target.weights[order])
+        self.weights = pd.Series(np.ones(len(order)))  # They would only reshape the time axis.
         self.params_ = pd.Series(fit.estimate.params, index=names)
         self.standard_errors_ = pd.Series(errors, index=names)
         self.rows = self.durations.to_frame(self.duration_col)
@@ -108,6 +107,7 @@ class HazardCheck(ProportionalHazardMixin):
 def _training_point(fit: Fit, df: pd.DataFrame) -> Point:
     estimate = fit.estimate
     equation = build_equation(Sample.read(df, fit.roles), fit.design, fit.settings)
+    equation.hold(np.isin(np.arange(len(estimate.params)), estimate.held))
     coef, weighting = estimate.params * equation.scales, estimate.weighting * equation.scales
     point = Point(equation, coef, HarmonicWeights(estimate.gamma, estimate.eps), weighting)
     if not np.isclose(point.likelihood.value, estimate.log_likelihood, rtol=1e-7):

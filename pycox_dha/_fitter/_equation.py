@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 from lifelines.exceptions import ConvergenceError
@@ -9,6 +10,7 @@ from scipy import linalg
 
 from pycox_dha._checks import listed
 from pycox_dha._fitter._chunks import chunks, weighted_product
+from pycox_dha._fitter._lasso import imbalance
 from pycox_dha._fitter._likelihood import PartialLikelihood, Ties
 from pycox_dha._fitter._sample import Sample
 from pycox_dha._risk_sets import group_sums
@@ -16,6 +18,14 @@ from pycox_dha._weights import HarmonicWeights
 
 UNWEIGHTED = HarmonicWeights(gamma=1)
 _SINGULAR = 1e-11  # the share of its information at which a direction counts as lost
+_RARE = 0.05  # the share of the subjects in a level that can run off and leave the weights sound
+_HOLDING_PENALIZER = 1e-7  # stops such a level near a hazard ratio of 1e-6
+
+
+class SeparationError(ConvergenceError):
+    """Some coefficients have no finite estimate. `rare` marks them if few rows are behind that."""
+
+    rare: np.ndarray
 
 
 class Equation:
@@ -37,6 +47,8 @@ class Equation:
         What was subtracted after that.
     mass : shape (n,)
         How much of a subject each row is, under the user's weights.
+    held : shape (p,)
+        The coefficients that only `hold` keeps finite.
     null_information : shape (p, p)
         The penalised information per event at zero, which measures steps in log risk.
     """
@@ -53,6 +65,8 @@ class Equation:
         self.penalizer, self.l1_ratio = np.broadcast_to(penalizer, X.shape[1]), l1_ratio
         self.n_subjects = float(sample.shares.sum())
         self.ridge = self.n_subjects * self.penalizer * (1 - l1_ratio)
+        self.lasso = self.n_subjects * self.penalizer * l1_ratio
+        self.held = np.zeros(X.shape[1], bool)
         self.mass = sample.shares * sample.target.weights
         self.stratum_mass = np.bincount(sample.strata, self.mass)
 
@@ -64,6 +78,7 @@ class Equation:
             (sample.shares[rows] @ (X[rows] - shift) ** 2 for rows in chunks(*X.shape)), start=0.0
         )
         self.means = origin + shift
+        shift = self.means - origin  # as rounded, so that the baseline fits the predictions
         self.scales = np.where(squares, np.sqrt(squares / max(self.n_subjects - 1, 1)), 1)
         centres = self.by_stratum(self.mass, X) / self.stratum_mass[:, None]
         for rows in chunks(*X.shape):
@@ -75,9 +90,11 @@ class Equation:
         self.n_events = float(sample.target.weights @ sample.risk_sets.is_event)
         self.null_log_likelihood = null.value
         self.null_information = self._per_event(null.information)
+        # Under a penalty, rounding noise in a silent column would get a coefficient and a p-value.
+        X[:, null.information.diagonal() < _SINGULAR * self.n_events] = 0
 
     def _per_event(self, information: np.ndarray) -> np.ndarray:
-        return (information + np.diag(self.n_subjects * self.penalizer)) / self.n_events
+        return (information + np.diag(self.ridge + self.lasso)) / self.n_events
 
     def by_stratum(self, values: np.ndarray, matrix: np.ndarray) -> np.ndarray:
         """Sum `matrix` (n, p) times `values` (n,) in each stratum."""
@@ -87,35 +104,66 @@ class Equation:
         """Return the spread of the change in log risk that a step in the coefficients makes."""
         return float(np.sqrt(abs(step @ self.null_information @ step)))
 
+    @cached_property
+    def root(self) -> np.ndarray:
+        """The lower Cholesky factor of `null_information`."""
+        return np.linalg.cholesky(self.null_information)
+
+    def hold(self, columns: np.ndarray) -> None:
+        """Keep the coefficients marked in `columns` finite, by a ridge too weak to move others."""
+        self.held |= columns
+        self.ridge = self.ridge + columns * self.n_subjects * _HOLDING_PENALIZER
+
     def require_identified(self) -> None:
         """Refuse covariates that are constant or collinear among the rows at risk."""
+        if self._penalty_suffices():
+            return
         sizes, directions = np.linalg.eigh(self.null_information)
         if (lost := sizes < _SINGULAR).any():
             raise ConvergenceError(
-                f"Column {self.involved(directions[:, lost], 1e-4)} is constant or a combination "
-                "of other columns, within every stratum and risk set, so its coefficient is not "
-                "defined. Drop a column, or set `penalizer` above 0."
+                f"Column {self.quote(_involved(directions[:, lost], 1e-4))} is constant or a "
+                "combination of other columns, within every stratum and risk set, so its "
+                "coefficient is not defined. Drop a column, or set `penalizer` above 0."
             )
 
     def require_finite(self, point: "Point") -> None:
-        """Refuse an unweighted fit that has lost all its information in some direction."""
+        """Refuse a fit that has lost all its information in some direction."""
+        if self._penalty_suffices():
+            return
         information = self._per_event(point.likelihood.information)
+        if not np.isfinite(information).all():
+            raise self.separation(
+                np.where(_involved(point.coef[:, None], 0.1), point.coef, 0)[:, None]
+            )
         sizes, directions = linalg.eigh(information, self.null_information)
         if (lost := sizes < _SINGULAR).any():
             raise self.separation(directions[:, lost])
 
-    def separation(self, directions: np.ndarray) -> ConvergenceError:
+    def separation(self, directions: np.ndarray) -> SeparationError:
         """Return the error for coefficients that run off along `directions`, shape (p, k)."""
-        return ConvergenceError(
-            f"The coefficient of {self.involved(directions, 0.05)} grows without limit, because it "
+        columns = _involved(directions, 1e-3)
+        error = SeparationError(
+            f"The coefficient of {self.quote(columns)} grows without limit, because it "
             "separates the events from the rows that outlast them, as a level with no events "
             "does. Set `penalizer=0.01`, merge rare levels, or drop the column."
         )
+        moves = self.X @ directions
+        moves = np.abs(moves - np.median(moves, axis=0))
+        moved = (moves > 0.1 * moves.max(axis=0)).any(axis=1)
+        error.rare = columns & (self.mass @ moved <= _RARE * self.n_subjects)
+        return error
 
-    def involved(self, directions: np.ndarray, least: float) -> str:
-        """List the covariates with at least that relative part in one of `directions`."""
-        parts = np.abs(directions) / np.abs(directions).max(axis=0)
-        return listed(self.names[i] for i in np.flatnonzero((parts >= least).any(axis=1)))
+    def quote(self, columns: np.ndarray) -> str:
+        """List the covariates marked in `columns`."""
+        return listed(compress(self.names, columns))
+
+    def _penalty_suffices(self) -> bool:
+        return bool((self.penalizer > 1e3 * _SINGULAR).all())
+
+
+def _involved(directions: np.ndarray, least: float) -> np.ndarray:
+    """Mark the covariates with at least that relative part in one of `directions`."""
+    return (np.abs(directions) >= least * np.abs(directions).max(axis=0)).any(axis=1)
 
 
 class Point:
@@ -158,13 +206,21 @@ class Point:
 
     @cached_property
     def residual(self) -> np.ndarray:
-        """The gradient of the ridge-penalised likelihood, which is zero at the fixed point."""
+        """The gradient of the ridge-penalised likelihood. At a solution only L1 is left of it."""
         return self.likelihood.gradient - self.equation.ridge * self.coef
 
     @cached_property
+    def error(self) -> np.floating:
+        """How far the equation is from holding, in standard deviations of one event's score."""
+        left = imbalance(self.residual, self.coef, self.equation.lasso)
+        root = self.equation.root
+        return np.linalg.norm(linalg.solve_triangular(root, left, lower=True, check_finite=False))
+
+    @cached_property
     def objective(self) -> float:
-        """The ridge-penalised likelihood, which only an unweighted fit maximises."""
-        return self.likelihood.value - self.equation.ridge @ self.coef**2 / 2
+        """The penalised likelihood, which only an unweighted fit maximises."""
+        penalty = self.equation.ridge @ self.coef**2 / 2 + self.equation.lasso @ np.abs(self.coef)
+        return self.likelihood.value - penalty
 
     @cached_property
     def jacobian(self) -> np.ndarray:
@@ -174,11 +230,25 @@ class Point:
             jacobian -= weighted_product(self._sensitivity, self._slopes, self.equation.X)
         return jacobian
 
+    @cached_property
+    def inverse_jacobian(self) -> np.ndarray:
+        """How the coefficients follow the residual, shape (p, p), or NaN if that is undefined."""
+        if self.equation.lasso.any():
+            # What L1 holds at zero stays there, and it can share an effect among equal columns.
+            free = (self.coef != 0) | (self.equation.lasso == 0)
+            inverse = np.zeros_like(self.jacobian)
+            inverse[np.ix_(free, free)] = np.linalg.pinv(self.jacobian[np.ix_(free, free)])
+            return inverse
+        try:
+            return np.linalg.inv(self.jacobian)
+        except np.linalg.LinAlgError:
+            return np.full_like(self.jacobian, np.nan)
+
     def influence(self) -> np.ndarray:
         """Return the derivative of `residual` in the log of each row's own weight, (n, p).
 
         A row acts through its own terms, and through the mean score that its stratum's weights
-        are relative to. This uses up a stored matrix, so read `jacobian` first.
+        are relative to. This uses up a stored matrix, so read the Jacobian first.
         """
         equation, influence = self.equation, self._sensitivity
         del self._sensitivity

@@ -23,6 +23,8 @@ class Estimate:
     weighting : shape (p,)
         The coefficients that set the weights. They are `params` at a fixed point.
     variance : shape (p, p)
+    held : shape (k,)
+        The positions of the coefficients that have no finite estimate.
     times, cumulative, bounds
         The baselines of all strata, laid out as in `RiskSets`.
     history : shape (n_iterations, 3)
@@ -36,6 +38,7 @@ class Estimate:
     means: np.ndarray
     weighting: np.ndarray
     variance: np.ndarray
+    held: np.ndarray
     times: np.ndarray
     cumulative: np.ndarray
     bounds: np.ndarray
@@ -67,6 +70,7 @@ class Estimate:
             means=equation.means,
             weighting=point.weighting / equation.scales,
             variance=_variance(point, sandwich) / np.outer(equation.scales, equation.scales),
+            held=np.flatnonzero(equation.held),
             times=sets.times,
             cumulative=breslow(sets, scores, weights),
             bounds=sets.bounds,
@@ -100,22 +104,13 @@ class Estimate:
         return vars(self) | {"lazy_concordance": self.concordance()}
 
 
-def inverse_jacobian(point: Point) -> np.ndarray:
-    """Return how the coefficients follow the residual. One that L1 holds at zero stays there."""
-    equation = point.equation
-    free = (point.coef != 0) | (equation.penalizer * equation.l1_ratio == 0)
-    inverse = np.zeros_like(point.jacobian)
-    inverse[np.ix_(free, free)] = np.linalg.pinv(point.jacobian[np.ix_(free, free)])
-    return inverse
-
-
 def _variance(point: Point, sandwich: bool) -> np.ndarray:
-    variance = bread = inverse_jacobian(point)
+    variance = bread = point.inverse_jacobian
     if sandwich:
         influence, units = point.influence(), point.equation.sample.units
         if units is not None:
             influence = group_sums(units, units.max() + 1, np.ones(len(units)), influence)
         variance = bread @ (influence.T @ influence) @ bread.T
-    # A coefficient that only the penalty fixes has no standard error, rather than one of zero.
-    known = variance.diagonal() > 0
+    # A coefficient that only the penalty fixes has no standard error, rather than a tiny one.
+    known = (variance.diagonal() > 0) & ~point.equation.held
     return np.where(np.outer(known, known), (variance + variance.T) / 2, np.nan)

@@ -17,10 +17,8 @@ from pycox_dha._fitter._design import Design
 from pycox_dha._fitter._equation import UNWEIGHTED, Equation, Point
 from pycox_dha._fitter._estimate import Estimate
 from pycox_dha._fitter._progress import Progress
-from pycox_dha._fitter._sample import Roles, Sample
+from pycox_dha._fitter._sample import FEW_UNITS, Roles, Sample
 from pycox_dha._weights import HarmonicWeights
-
-_FEW_UNITS = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,13 +46,12 @@ class Settings:
         if self.n_rounds is not None:
             check_count(self.n_rounds, "n_rounds", least=2)
         if self.solver == "newton" and self.refits:
-            raise ValueError("solver='newton' takes no l1_ratio or n_rounds. Use solver='refit'.")
+            raise ValueError("solver='newton' has no n_rounds. Use solver='refit'.")
 
     @property
     def refits(self) -> bool:
         """Whether the fit is a loop of lifelines refits."""
-        lasso = bool(self.l1_ratio and np.any(self.penalizer))
-        return self.solver == "refit" or lasso or self.n_rounds is not None
+        return self.solver == "refit" or self.n_rounds is not None
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,10 +124,7 @@ def run_fit(
     equation.require_identified()
     start = _start(equation, design, initial_point)
 
-    if settings.refits:
-        point = _refit.solve_unweighted(equation, progress)
-    else:
-        point = _newton.solve_unweighted(equation, start, progress)
+    point = _newton.solve_unweighted(equation, start, progress)
     designed = roles.cluster is not None or roles.weights is not None
     estimate = unweighted = Estimate.at(point, progress.rows, sandwich=designed)
     if harmonic.power:
@@ -183,7 +177,7 @@ def _check_units(sample: Sample, n_covariates: int) -> None:
     n_units = sample.units.max() + 1
     if n_units == 1:
         raise ValueError("cluster_col holds one value, so there is no variance between clusters.")
-    if n_units < _FEW_UNITS or n_units <= n_covariates:
+    if n_units < FEW_UNITS or n_units <= n_covariates:
         warn(
             f"The standard errors rest on {n_units} {sample.unit_name} for {n_covariates} "
             "covariates, so they are too small. Pass so few sites as `strata` instead.",

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from formulaic import Formula, ModelSpec, SimpleFormula
 from formulaic.errors import FormulaicError
+from formulaic.materializers import NAAction
 from formulaic.parser.algos import tokenize
 from formulaic.parser.types import Factor, Token
 from formulaic.utils.code import sanitize_variable_names
@@ -46,15 +47,7 @@ class FittedFormula:
             )
         dtypes = {column: _dtype_of(df[column]) for column in available if column in read}
         fitted, matrix = cls.settle(text, dtypes, unfitted_spec(formula), df)
-        # Terms such as I(x - x.mean()) would give each batch of new rows its own meaning.
-        probe = np.unique(np.linspace(0, len(df) - 1, 7).astype(int))[::-1][:5]
-        alone, together = fitted.transform(df.iloc[probe]), fitted._covariates(matrix[probe])
-        differs = ~np.isclose(alone, together, rtol=1e-9, atol=1e-12, equal_nan=True).all(axis=0)
-        if differs.any():
-            raise ValueError(
-                f"The term {listed(np.array(fitted.names)[differs])} depends on the other rows, so "
-                "new rows would be coded differently. Use center(), scale(), or a ready column."
-            )
+        fitted._require_row_wise(df, matrix)
         return fitted
 
     @classmethod
@@ -75,6 +68,22 @@ class FittedFormula:
     def transform(self, df: pd.DataFrame) -> np.ndarray:
         """Return the covariates of `df`, shape (n, p), with no row dropped."""
         return self._covariates(self.settle(self.text, self.dtypes, self.spec, df)[1])
+
+    def _require_row_wise(self, df: pd.DataFrame, matrix: np.ndarray) -> None:
+        """Refuse a term such as ``I(x > x.median())``, which codes each batch its own way."""
+        probes = [np.linspace(len(df) - 1, 0, 5, endpoint=False).astype(int)]
+        for term, found in self.spec.term_indices.items():
+            if found and "." in str(term):  # Methods and NumPy are where summaries come from.
+                column = matrix[:, found[0]]
+                probes += [column.argmin(keepdims=True), column.argmax(keepdims=True)]
+        for rows in probes:
+            alone, together = self.transform(df.iloc[rows]), self._covariates(matrix[rows])
+            same = np.isclose(alone, together, rtol=1e-9, atol=1e-12, equal_nan=True).all(axis=0)
+            if not same.all():
+                raise ValueError(
+                    f"The term {listed(np.array(self.names)[~same])} depends on the other rows, so "
+                    "new rows would be coded differently. Use center(), scale() or a ready column."
+                )
 
     @property
     def _kept(self) -> list[int]:
@@ -106,7 +115,7 @@ def parse(text: str, columns: Sequence[Hashable]) -> SimpleFormula:
 
 def unfitted_spec(formula: SimpleFormula) -> ModelSpec:
     """Return a spec that keeps rows with NaN, so that they are refused and not dropped."""
-    return ModelSpec.from_spec(formula, output="numpy", na_action="ignore")  # type: ignore[return-value]
+    return ModelSpec(formula, output="numpy", na_action=NAAction.IGNORE)
 
 
 def factors(formula: SimpleFormula) -> list[Factor]:
@@ -149,9 +158,11 @@ def _typed(df: pd.DataFrame, dtypes: dict) -> pd.DataFrame:
         column, label = df[name], f"Column {name!r}"
         refuse_rows(column.isna().to_numpy(), column.array, f"{label} is NaN", "Impute or drop it.")
         if isinstance(dtype, pd.CategoricalDtype):
-            new = [value for value in column.unique() if value not in dtype.categories]
-            levels = [*dtype.categories, *new] if new else dtype.categories
-            typed[name] = pd.Categorical(column.astype(object), levels, dtype.ordered)
+            codes, found = column.factorize()
+            levels = {level: i for i, level in enumerate(dtype.categories)}
+            positions = np.array([levels.setdefault(value, len(levels)) for value in found], int)
+            categories = pd.Index(levels, dtype=object, tupleize_cols=False)
+            typed[name] = pd.Categorical.from_codes(positions[codes], categories, dtype.ordered)
         else:
             values = as_numbers(column, label).astype(float)
             refuse_rows(np.isinf(values), values, f"{label} is infinite", "Fix or drop those.")

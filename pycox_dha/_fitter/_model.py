@@ -41,7 +41,7 @@ class HarmonicCoxFitter(CoxPHFitter):
         Bounds the weight of the lowest risks. The paper's Cox experiment has 0.
     solver
         ``"newton"`` solves for coefficients and weights together. ``"refit"`` is the paper's loop
-        of lifelines fits, made to converge. ``"auto"`` is Newton unless an option needs the loop.
+        of lifelines fits, made to converge. ``"auto"`` is Newton unless `n_rounds` is given.
     n_rounds
         Run at most this many plain rounds of the loop, converged or not. The paper runs 10.
     alpha, label
@@ -338,7 +338,8 @@ class HarmonicCoxFitter(CoxPHFitter):
         """Return the hazard ratios of the same model with follow-up cut at each time, (T, p)."""
         roles = self._fit.roles
         sample = Sample.read(training_df, roles)
-        target, ratios = sample.target, {}
+        target = sample.target
+        ratios: dict[float, pd.Series] = {}
         event_col = object() if roles.event is None else roles.event
         for time in np.sort(as_times(list(followup_times), "followup_times")):
             df = sample.df.copy()

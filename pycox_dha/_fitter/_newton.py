@@ -1,27 +1,43 @@
 """Newton's method on the joint equation."""
 
 import numpy as np
-from lifelines.exceptions import ConvergenceError
+from lifelines.exceptions import ConvergenceError, ConvergenceWarning
 
-from pycox_dha._fitter._equation import UNWEIGHTED, Equation, Point
+from pycox_dha._checks import warn
+from pycox_dha._fitter._equation import UNWEIGHTED, Equation, Point, SeparationError
+from pycox_dha._fitter._lasso import lasso_step
 from pycox_dha._fitter._progress import Progress
 from pycox_dha._weights import HarmonicWeights
 
 PRECISION = 1e-9
-_LONGEST_STEP = 2.0  # in log risk; a longer one can land by another root
+_LONG_STEP = 2.0  # in log risk; a leap from near zero can land by another root
 _HALVINGS = 20
 _SHORTEST_STRIDE = 1 / 64  # of the way from no reweighting to gamma
 
 
 def solve_unweighted(equation: Equation, start: np.ndarray, progress: Progress) -> Point:
-    """Maximise the ordinary partial likelihood."""
-    point, converged = _newton(equation, start, UNWEIGHTED, progress)
-    equation.require_finite(point)
+    """Maximise the ordinary partial likelihood, holding back a rare level that has no events."""
+    try:
+        point, converged = _newton(equation, start, UNWEIGHTED, progress)
+        equation.require_finite(point)
+    except SeparationError as error:
+        if not (error.rare & ~equation.held).any():
+            raise
+        equation.hold(error.rare)
+        return solve_unweighted(equation, start, progress)
+    if equation.held.any():
+        warn(
+            f"The coefficient of {equation.quote(equation.held)} has no finite estimate, as when "
+            "a rare level has no events. It is held at an arbitrary large value, with no "
+            "standard error. Merge rare levels, or set `penalizer=0.01`.",
+            ConvergenceWarning,
+        )
     if not converged:
+        largest = equation.quote(abs(point.coef) == abs(point.coef).max())
         raise ConvergenceError(
-            f"The unweighted fit did not converge in {progress.max_steps} steps, with the largest "
-            f"coefficient at {equation.involved(point.coef[:, None], 1)}. Look for extreme values "
-            "or separation there, set `penalizer=0.01`, or raise fit_options['max_steps']."
+            f"The unweighted fit did not converge, with the largest coefficient at {largest}. Look "
+            "for extreme values or separation there, set `penalizer=0.01`, or raise "
+            "fit_options['max_steps']."
         )
     return point
 
@@ -36,7 +52,10 @@ def solve_harmonic(
         stage = HarmonicWeights(harmonic.gamma**aim, harmonic.eps)
         point, converged = _newton(equation, start, stage, progress)
         # The determinant is positive without reweighting, and changes sign only on another branch.
-        if not converged or np.linalg.slogdet(point.jacobian).sign <= 0:
+        # L1 can leave the Jacobian singular, so there it says nothing.
+        if not converged or not (
+            equation.lasso.any() or np.linalg.slogdet(point.jacobian).sign > 0
+        ):
             stride /= 2
         elif aim == 1:
             return point
@@ -44,8 +63,9 @@ def solve_harmonic(
             reached, start = aim, point.coef
         del point
     raise ConvergenceError(
-        f"The weights found no fixed point past gamma={harmonic.gamma**reached:.3g}. Lower "
-        "`gamma`, raise `eps`, set `penalizer=0.01`, or raise fit_options['max_steps']."
+        f"The weights found no fixed point past gamma={harmonic.gamma**reached:.3g}. There is none "
+        "when the events are few and all among the highest risks. Set `penalizer=0.01`, lower "
+        "`gamma`, raise `eps`, or raise fit_options['max_steps']."
     )
 
 
@@ -56,37 +76,43 @@ def _newton(
     """Return the last point, and whether the exact Jacobian there asks for no further step.
 
     A Jacobian costs several times what a residual does, so Broyden's update stands in for it for
-    as long as the residual falls quickly.
+    as long as the residual falls quickly. An L1 step always has the exact one.
     """
     point = Point(equation, coef, harmonic)
-    jacobian, exact, n_steps = point.jacobian, True, 0
-    while np.isfinite(jacobian).all() and np.linalg.slogdet(jacobian).sign:
-        step = np.linalg.solve(jacobian, point.residual)
+    inverse, exact, n_steps = point.inverse_jacobian, True, 0
+    while True:
+        if equation.lasso.any():
+            step, exact = (
+                lasso_step(point.jacobian, point.residual, point.coef, equation.lasso),
+                True,
+            )
+        else:
+            step = inverse @ point.residual
         length = equation.length(step)
         converged = length < progress.precision
         trial = None
-        if not converged and n_steps < progress.max_steps:
-            trial = _advance(point, step * min(1, _LONGEST_STEP / length), exact)
+        if progress.precision <= length < np.inf and n_steps < progress.max_steps:
+            longest = max(_LONG_STEP, equation.length(point.coef))
+            trial = _advance(point, step * min(1, longest / length), exact)
         if trial is None and not exact:
-            jacobian, exact = point.jacobian, True
+            if not harmonic.power:
+                equation.require_finite(point)
+            inverse, exact = point.inverse_jacobian, True
             continue
         progress.record(harmonic.gamma, length, point.likelihood.value)
         if trial is None:
             return point, converged
-        step = trial.coef - point.coef
-        surprise = point.residual - trial.residual - jacobian @ step
+        step, foreseen = trial.coef - point.coef, inverse @ (point.residual - trial.residual)
         direction = equation.null_information @ step
-        jacobian = jacobian + np.outer(surprise, direction) / (direction @ step)
+        inverse = inverse + np.outer(step - foreseen, direction @ inverse) / (direction @ foreseen)
         point, exact, n_steps = trial, False, n_steps + 1
-    return point, False
 
 
 def _advance(point: Point, step: np.ndarray, exact: bool) -> Point | None:
     """Return a better point along `step`. An inexact step gets one try, and has to do well."""
-    size = _residual_size(point)
     for halvings in range(_HALVINGS if exact else 1):
         trial = Point(point.equation, point.coef + step / 2**halvings, point.harmonic)
-        ratio = _residual_size(trial) / size
+        ratio = trial.error / point.error
         if point.harmonic.power:
             better = ratio < 1
         else:
@@ -94,8 +120,3 @@ def _advance(point: Point, step: np.ndarray, exact: bool) -> Point | None:
         if better and (exact or ratio < 0.4):
             return trial
     return None
-
-
-def _residual_size(point: Point) -> float:
-    scaled = np.linalg.solve(point.equation.null_information, point.residual)
-    return np.sqrt(point.residual @ scaled)

@@ -49,15 +49,14 @@ def plot_partial_effects(
         for name, key in zip(fit.roles.strata, keys, strict=False):
             rows[name] = [key] * len(rows)
         table = curves(fit, rows, None, None, survival=y == "survival_function")
-        n_earlier = len(ax.lines)
+        n_earlier, earlier = len(ax.lines), ax.get_legend_handles_labels()[0]
         table.iloc[:, : len(grid)].plot(ax=ax, legend=False, **style)
         if plot_baseline:
             ax.plot(table.index, table.iloc[:, -1], ":k", drawstyle=style["drawstyle"])
         for line, label in zip(ax.lines[n_earlier:], labels, strict=True):
             line.set_label(f"stratum {stratum}: {label}" if fit.roles.strata else label)
         # Passing the lines shows labels that start with an underscore too.
-        shown = [*ax.get_legend_handles_labels()[0], *ax.lines[n_earlier:]]
-        for text in ax.legend(handles=list(dict.fromkeys(shown))).get_texts():
+        for text in ax.legend(handles=[*earlier, *ax.lines[n_earlier:]]).get_texts():
             text.set_parse_math(False)
         axes.append(ax)
     return axes if fit.roles.strata else axes[0]

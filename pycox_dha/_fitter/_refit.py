@@ -8,7 +8,7 @@ from lifelines.exceptions import ConvergenceError, ConvergenceWarning
 from lifelines.fitters.coxph_fitter import SemiParametricPHFitter
 
 from pycox_dha._checks import warn
-from pycox_dha._fitter._equation import UNWEIGHTED, Equation, Point
+from pycox_dha._fitter._equation import Equation, Point
 from pycox_dha._fitter._progress import Progress
 from pycox_dha._weights import HarmonicWeights
 
@@ -18,13 +18,6 @@ _MEMORY = 5  # rounds that Anderson's acceleration looks back
 _ZERO = 1e-7  # lifelines smooths the L1 penalty, so its zeros are only this small
 
 
-def solve_unweighted(equation: Equation, progress: Progress) -> Point:
-    """Run the first round, in which every harmonic weight is 1."""
-    point = _refit(Point(equation, np.zeros(equation.X.shape[1]), UNWEIGHTED))
-    progress.record(1, equation.length(point.coef), point.likelihood.value)
-    return point
-
-
 def solve_harmonic(
     equation: Equation,
     coef: np.ndarray,
@@ -32,7 +25,7 @@ def solve_harmonic(
     progress: Progress,
     n_rounds: int | None,
 ) -> Point:
-    """Go on from the first round's `coef`: to the fixed point, or as in the paper to `n_rounds`."""
+    """Go on from the unweighted `coef`, which is round 1, to the fixed point or to `n_rounds`."""
     guesses: list[np.ndarray] = []
     moves: list[np.ndarray] = []
     for _ in range(progress.max_steps if n_rounds is None else n_rounds - 1):
@@ -78,8 +71,8 @@ def _refit(point: Point) -> Point:
 
     model = SemiParametricPHFitter(
         # lifelines multiplies the penalty by the number of rows, which splitting would change.
-        penalizer=equation.penalizer * equation.n_subjects / len(order),
-        l1_ratio=equation.l1_ratio,
+        penalizer=(equation.ridge + equation.lasso) / len(order),
+        l1_ratio=equation.l1_ratio if equation.lasso.any() else 0,
         strata="stratum" if stratified else None,
     )
     model._batch_mode, model.event_col = None, "event"
@@ -93,31 +86,16 @@ def _refit(point: Point) -> Point:
             column(sample.target.weights * point.weights),
             None if sample.target.entry is None else column(sets.first),
             show_progress=False,
+            step_size=0.5,  # Its default overshoots on skewed covariates.
             precision=1e-16,
             r_precision=1e-16,
             max_steps=200,
         )
-    lasso = equation.n_subjects * equation.penalizer * equation.l1_ratio
-    coef[(lasso > 0) & (np.abs(coef) < _ZERO)] = 0
+    coef[(equation.lasso > 0) & (np.abs(coef) < _ZERO)] = 0
     refitted = Point(equation, coef, point.harmonic, weighting=point.coef)
-    _require_optimal(refitted, lasso)
-    return refitted
-
-
-def _require_optimal(point: Point, lasso: np.ndarray) -> None:
-    """Refuse a refit whose gradient is not balanced by the penalty."""
-    equation, gradient = point.equation, point.residual
-    excess = np.where(
-        point.coef, gradient - lasso * np.sign(point.coef), np.maximum(abs(gradient) - lasso, 0)
-    )
-    if not np.abs(excess).max(initial=0) < 1e-4 * equation.n_events:
+    if not refitted.error < 1e-4 * equation.n_events:
         raise ConvergenceError(
-            "A lifelines refit stopped short of its optimum. Raise `penalizer`, lower `l1_ratio`, "
-            "or drop correlated columns."
+            "A lifelines refit stopped short of its optimum. Use solver='newton', or raise "
+            "`penalizer`."
         )
-    if not lasso.any():
-        curvature = point.likelihood.information + np.diag(equation.ridge)
-        step = np.linalg.lstsq(curvature, gradient, rcond=0)[0]
-        if equation.length(step) > 1e-3:
-            raise equation.separation(step[:, None])
-    equation.require_finite(point)
+    return refitted

@@ -55,9 +55,8 @@ class SummaryPrinter(Printer):
         if np.any(settings.penalizer):
             headers += [("penalizer", str(settings.penalizer)), ("l1 ratio", settings.l1_ratio)]
         if settings.n_rounds is not None and estimate.gamma > 1:
-            headers.append(
-                ("rounds", f"{len(estimate.history)}, last step {estimate.history[-1, 1]:.2g}")
-            )
+            n_rounds, step = 1 + (estimate.history[:, 0] > 1).sum(), estimate.history[-1, 1]
+            headers.append(("rounds", f"{n_rounds}, the last with a step of {step:.2g}"))
         errors = "model-based"
         if estimate.variance_units is not None:
             errors = f"sandwich over {estimate.n_units} {estimate.variance_units}"
@@ -73,6 +72,8 @@ class SummaryPrinter(Printer):
             ("time fit was run", fit.time),
         ]
         footers = [("Concordance", f"{estimate.concordance():.{decimals}f}")]
+        if roles.weights is not None:
+            footers.append(("Weights", "sampling weights, not counts of identical rows"))
         wald = wald_test(estimate)
         if np.any(settings.penalizer):
             footers.append(("Intervals", "for the penalised coefficients, which are shrunk to 0"))

@@ -11,8 +11,8 @@ from pycox_dha._checks import listed, refuse_rows, select_columns
 from pycox_dha._risk_sets import RiskSets
 from pycox_dha._target import Target, as_target, subject_codes
 
-# Strata that are this many, and average fewer subjects than this, are matched sets.
-_MATCHED_SETS = 20
+FEW_UNITS = 10  # Fewer independent units than this cannot carry a sandwich.
+_LARGEST_MATCHED_SET = 30
 
 
 class Roles(NamedTuple):
@@ -93,7 +93,7 @@ class Sample:
         weights = weights / weights.max()
         target = target._replace(weights=weights / np.average(weights, weights=shares))
         risk_sets = RiskSets(target, strata)
-        units = _independent_units(clusters, strata, shares.sum())
+        units = _independent_units(clusters, strata, shares)
         return cls(df, kept, target, risk_sets, strata, labels, subjects, shares, *units)
 
     def by_subject(self, values: np.ndarray) -> np.ndarray:
@@ -129,7 +129,7 @@ def _are_histories(clusters: np.ndarray, target: Target) -> bool:
     starts, ends = target.entry[order[1:]][same], target.durations[order[:-1]][same]
     joined = np.isclose(starts, ends, rtol=1e-9, atol=0)
     overlaps = np.count_nonzero((starts < ends) & ~joined)
-    return not overlaps or overlaps < np.count_nonzero(joined)
+    return bool(overlaps < max(np.count_nonzero(joined), 1))
 
 
 def _shares(subjects: np.ndarray | None, strata: np.ndarray, target: Target) -> np.ndarray:
@@ -142,11 +142,13 @@ def _shares(subjects: np.ndarray | None, strata: np.ndarray, target: Target) -> 
 
 
 def _independent_units(
-    clusters: np.ndarray | None, strata: np.ndarray, n_subjects: float
+    clusters: np.ndarray | None, strata: np.ndarray, shares: np.ndarray
 ) -> tuple[np.ndarray | None, str]:
     """Take matched sets whole: the residuals in a small stratum are far from independent."""
-    n_strata = strata.max() + 1
-    matched = n_strata >= _MATCHED_SETS and n_subjects < _MATCHED_SETS * n_strata
+    sizes = np.bincount(strata, shares)
+    size = np.average(sizes, weights=sizes)  # of the stratum of a typical subject
+    count = sizes.sum() / size
+    matched = count >= FEW_UNITS and size <= min(count, _LARGEST_MATCHED_SET) + 1e-9
     if matched and (clusters is None or pd.Series(strata).groupby(clusters).nunique().max() == 1):
         return strata, "strata"
     return clusters, "rows" if clusters is None else "clusters"

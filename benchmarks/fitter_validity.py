@@ -1,0 +1,166 @@
+"""Check HarmonicCoxFitter's intervals, its convergence, and what it gains at low risk.
+
+Run `python benchmarks/fitter_validity.py [coverage] [convergence] [low_risk]`.
+"""
+
+import sys
+import warnings
+from collections.abc import Iterator
+
+import cohorts
+import numpy as np
+import pandas as pd
+from lifelines import CoxPHFitter
+from lifelines import datasets as lifelines_data
+from lifelines.exceptions import ConvergenceError
+from lifelines.utils import concordance_index
+from sksurv import datasets as sksurv_data
+
+from pycox_dha import HarmonicCoxFitter
+
+TRUTH = np.array([0.8, -0.5, 0.0])
+DESIGNS = {
+    "plain": {},
+    "whole-number times": {},
+    "delayed entry": {"entry_col": "entry"},
+    "sampling weights": {"weights_col": "weight"},
+    "strata of 50": {"strata": "group"},
+    "strata of 20": {"strata": "group"},
+    "matched pairs": {"strata": "group"},
+    "clusters of 4": {"cluster_col": "group"},
+}
+
+
+def cox_cohort(design: str, rng: np.random.Generator, n: int = 1000) -> pd.DataFrame:
+    """Draw `n` rows in which the hazard of each is proportional to ``exp(x @ TRUTH)``."""
+    size = {"strata of 50": 50, "strata of 20": 20, "matched pairs": 2, "clusters of 4": 4}
+    group = np.arange(n) // size.get(design, 1)
+    df = pd.DataFrame(
+        {"a": rng.normal(size=n), "b": rng.integers(0, 2, n), "c": rng.normal(size=n)}
+    )
+    draws, rate = rng.exponential(size=n), np.exp(df.to_numpy() @ TRUTH)
+    if design == "clusters of 4":
+        df["c"] = df["c"].to_numpy()[group]
+        draws = np.where(rng.random(n) < 0.7, rng.exponential(size=n)[group], draws)
+    elif design in size:
+        rate *= rng.lognormal(size=n)[group]
+    entry = rng.random(n) if design == "delayed entry" else 0
+    event, censoring = entry + draws / rate, entry + rng.exponential(3, n)
+    df["duration"], df["event"] = np.minimum(event, censoring), event <= censoring
+    if design == "whole-number times":
+        df["duration"] = np.ceil(30 * df["duration"])
+    extra = {"entry": entry, "weight": rng.uniform(0.2, 3, n), "group": group}
+    return df.assign(**{name: extra[name] for name in DESIGNS[design].values()})
+
+
+def coverage(n_cohorts: int = 1000) -> None:
+    print(f"Coverage of 95% intervals, n=1,000, {n_cohorts:,} cohorts, coefficients {TRUTH}")
+    for design, options in DESIGNS.items():
+        rng, covered = np.random.default_rng(0), []
+        for _ in range(n_cohorts):
+            model = HarmonicCoxFitter().fit(cox_cohort(design, rng), **options)
+            lower, upper = model.confidence_intervals_.to_numpy().T
+            covered.append((lower < TRUTH) & (upper > TRUTH))
+        print(f"  {design}: {np.round(100 * np.mean(covered, axis=0), 1)}")
+
+
+def tuning_sets() -> Iterator[tuple[str, pd.DataFrame]]:
+    """Yield each data set with dummy-coded levels and median-filled gaps.
+
+    DBCD is left out: no unpenalised Cox model fits its 4,919 columns on 295 rows.
+    """
+    raw = {name: cohorts.load(name) for name in cohorts.ALL if name != "DBCD"}
+    for name in ("whas500", "gbsg2", "veterans_lung_cancer", "aids", "breast_cancer"):
+        raw[name] = getattr(sksurv_data, f"load_{name}")()
+    outcomes = {name: (X, *(y[f] for f in y.dtype.names)) for name, (X, y) in raw.items()}
+    for name, event, duration in (
+        ("rossi", "arrest", "week"),
+        ("lung", "status", "time"),
+        ("larynx", "death", "time"),
+        ("leukemia", "status", "t"),
+        ("kidney_transplant", "death", "time"),
+        ("regression_dataset", "E", "T"),
+        ("waltons", "E", "T"),
+    ):
+        df = getattr(lifelines_data, f"load_{name}")()
+        outcomes[name] = df, df.pop(event), df.pop(duration)
+    for name, (X, events, durations) in outcomes.items():
+        X = pd.get_dummies(X, drop_first=True).astype(float)
+        X = X.fillna(X.median()).loc[:, X.std() > 0]
+        # Some sets code one variable twice.
+        X = X.loc[:, abs(np.linalg.qr((X - X.mean()) / X.std(), "r").diagonal()) > 1e-6]
+        yield name, X.assign(duration=np.asarray(durations), event=np.asarray(events))
+
+
+def lifelines_verdict(df: pd.DataFrame) -> str:
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        try:
+            CoxPHFitter().fit(df, "duration", "event")
+        except ConvergenceError:
+            return "fails"
+    return "warns of no convergence" if any("Newton" in str(w.message) for w in caught) else "fits"
+
+
+def moved(model: HarmonicCoxFitter, df: pd.DataFrame) -> float:
+    # With its default step lifelines diverges on flchain.
+    options = {"precision": 1e-12, "r_precision": 1e-14, "step_size": 0.5}
+    df = df.assign(weight=model.harmonic_weights_)
+    with warnings.catch_warnings(action="ignore"):
+        again = CoxPHFitter().fit(
+            df, "duration", "event", weights_col="weight", fit_options=options
+        )
+    return (again.params_ - model.params_).abs().max()
+
+
+def convergence() -> None:
+    print("Default settings. `moved` is the largest change in one more lifelines round.")
+    for name, df in tuning_sets():
+        print(f"  {name} {df.shape[0]} x {df.shape[1] - 2}: ", end="")
+        try:
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                model = HarmonicCoxFitter().fit(df)
+        except ConvergenceError as error:
+            print(f"plain lifelines {lifelines_verdict(df)}; refused: {str(error)[:60]}...")
+            continue
+        check = (
+            str(caught[0].message).split(", as")[0] if caught else f"moved {moved(model, df):.0e}"
+        )
+        size = model.effective_sample_size_ / len(df)
+        print(f"{len(model.convergence_history_)} iterations, effective size {size:.0%}, {check}")
+
+
+def two_group_cohort(n: int, rng: np.random.Generator) -> pd.DataFrame:
+    """Draw a cohort whose risk follows `x1` in the high-risk 30% and `x2` in the rest."""
+    z, (x1, x2) = rng.random(n) < 0.3, rng.normal(size=(2, n))
+    times = rng.exponential(size=n) / (0.05 * np.exp(4 * z + np.where(z, x1, x2)))
+    return pd.DataFrame(
+        {"z": z, "x1": x1, "x2": x2, "duration": times.clip(0, 1), "event": times < 1}
+    )
+
+
+def low_risk(n_seeds: int = 10) -> None:
+    scores = np.empty((n_seeds, 2, 2))
+    for seed in range(n_seeds):
+        rng = np.random.default_rng(seed)
+        model, test = (
+            HarmonicCoxFitter().fit(two_group_cohort(10_000, rng)),
+            two_group_cohort(20_000, rng),
+        )
+        for z, rows in test.groupby("z"):
+            scores[seed, int(z)] = [
+                concordance_index(rows["duration"], -m.predict_partial_hazard(rows), rows["event"])
+                for m in (model.unweighted_, model)
+            ]
+    print(f"Held-out C without and with reweighting, n=10,000, {n_seeds} seeds")
+    for group, (before, after) in zip(("low", "high"), scores.transpose(1, 2, 0), strict=True):
+        change = after - before
+        print(
+            f"  {group} risk: {before.mean():.3f} to {after.mean():.3f}, "
+            f"change from {change.min():+.3f} to {change.max():+.3f}"
+        )
+
+
+if __name__ == "__main__":
+    parts = {"coverage": coverage, "convergence": convergence, "low_risk": low_risk}
+    for part in sys.argv[1:] or parts:
+        parts[part]()

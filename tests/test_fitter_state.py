@@ -1,0 +1,136 @@
+"""Pickles, the stored state and its labels."""
+
+import datetime
+import json
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from lifelines.datasets import load_rossi
+from matplotlib import pyplot as plt
+
+from pycox_dha import HarmonicCoxFitter
+from pycox_dha._fitter._state import from_state, to_state
+from pycox_dha._labels import decode_labels, encode_labels
+
+ROW = np.arange(432)
+DF = load_rossi().rename(columns={"week": "duration", "arrest": "event", "paro": "on parole"})
+DF["dose"] = np.random.default_rng(0).lognormal(size=432)
+MIXED = DF.assign(
+    city=np.array(["b", "a", "c"])[ROW % 3],
+    band=pd.cut(DF.age, [0, 21, 28, 99]),
+    day=pd.to_datetime(ROW % 2, unit="D"),
+    flag=ROW % 5 == 0,
+)
+
+
+def stored(fitter):
+    """Pass the state through strict JSON, as a file would."""
+
+    def array(value):
+        assert value.dtype.kind in "biuf"
+        return {"ndarray": value.tobytes().hex(), "dtype": value.dtype.str, "shape": value.shape}
+
+    def restore(item):
+        if "ndarray" not in item:
+            return item
+        return np.frombuffer(bytes.fromhex(item["ndarray"]), item["dtype"]).reshape(item["shape"])
+
+    text = json.dumps(to_state(fitter), default=array, allow_nan=False)
+    return json.loads(text, object_hook=restore)
+
+
+COPIES = [lambda f: from_state(stored(f)), lambda f: pickle.loads(pickle.dumps(f))]
+
+
+@pytest.mark.parametrize("copy", COPIES)
+@pytest.mark.parametrize(
+    ("df", "options"),
+    [
+        (DF.rename(columns={"age": 0, "fin": ("a", 1)}), {"strata": "mar", "timeline": [1, 9]}),
+        (MIXED, {"strata": ["day", "band"], "formula": "city * center(age) + C(flag)"}),
+        (MIXED, {"formula": "bs(dose, df=4) + poly(age, 2) + scale(`on parole`) + C(fin, Sum)"}),
+        (MIXED, {"formula": "band + cr(dose, df=3, constraints='center') + np.log1p(Q('prio'))"}),
+        (MIXED, {"formula": "C(city, contr.treatment('b')):dose + I((age > 25) * 2) + flag"}),
+        (DF, {"formula": ". - age"}),
+    ],
+)
+def test_a_copy_predicts_and_reports_exactly_the_same(df, options, copy, capsys):
+    fitter = HarmonicCoxFitter(penalizer=0.01, alpha=0.1, label="trial").fit(df, **options)
+    loaded = copy(copy(fitter))
+    for get in (
+        lambda f: f.predict_survival_function(df),
+        lambda f: f.summary,
+        lambda f: f.unweighted_.summary,
+        lambda f: f.baseline_survival_,
+        lambda f: f.compute_residuals(df, "schoenfeld"),
+    ):
+        pd.testing.assert_frame_equal(get(loaded), get(fitter), check_exact=True)
+    fitter.print_summary()
+    text = capsys.readouterr().out
+    loaded.print_summary()
+    assert capsys.readouterr().out == text
+
+
+def test_a_loaded_model_plots_and_says_what_it_lacks():
+    fitter = HarmonicCoxFitter(penalizer=np.array([0.1, 0, 0])).fit(MIXED, formula="age + city")
+    loaded = from_state(stored(fitter))
+    ours, theirs = (f.plot_partial_effects_on_outcome("city", ["b"]) for f in (loaded, fitter))
+    np.testing.assert_array_equal(ours.lines[0].get_ydata(), theirs.lines[0].get_ydata())
+    plt.close("all")
+    with pytest.raises(ValueError, match="training rows"):
+        _ = loaded.harmonic_weights_
+    with pytest.raises(ValueError, match="not fitted"):
+        to_state(HarmonicCoxFitter())
+
+
+@pytest.mark.parametrize("formula", [None, "bs(dose, df=4) + age"])
+def test_only_a_pickles_weights_grow_with_the_training_rows(formula):
+    small, large = (
+        HarmonicCoxFitter().fit(pd.concat([DF] * copies, ignore_index=True), formula=formula)
+        for copies in (1, 11)
+    )
+    assert len(pickle.dumps(to_state(large))) - len(pickle.dumps(to_state(small))) < 500
+    assert len(pickle.dumps(large)) - len(pickle.dumps(small)) < 8 * 10 * len(DF) + 500
+    assert pickle.loads(pickle.dumps(large)).harmonic_weights_.equals(large.harmonic_weights_)
+
+
+def test_an_unlisted_transform_fits_but_is_not_stored():
+    fitter = HarmonicCoxFitter().fit(DF, formula="{age.clip(20, 30)}")
+    with pytest.raises(ValueError, match=r"age.clip\(20, 30\)' cannot be saved"):
+        to_state(fitter)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "I(open('made', 'w'))",
+        "np.save('made', age)",
+        "{age.to_csv('made')}",
+        "I([open('made', 'w') for _ in age])",
+        "{open('made', 'w').close()} ~ .",
+        """center(age, "it's")""",
+    ],
+)
+def test_an_edited_formula_is_refused_before_any_of_it_runs(text, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    state = stored(HarmonicCoxFitter().fit(DF, formula="age"))
+    state["formula"]["text"] = text
+    with pytest.raises(ValueError, match=r"cannot be saved or loaded|only covariates"):
+        from_state(state)
+    assert not list(tmp_path.iterdir())
+
+
+def test_labels_keep_their_types():
+    day = pd.Timestamp("2020-03-01 12:00:00.000000001")
+    labels = ["1", 1, 1.0, True, None, np.inf, ("a", (2,)), day, day.tz_localize("Europe/Oslo")]
+    labels += [pd.Interval(0, 1.5, "left"), pd.Timedelta("1D"), pd.Period("2020Q1")]
+    labels += [datetime.date(2020, 1, 2), pd.NaT, np.nan]
+    back = decode_labels(json.loads(json.dumps(encode_labels(labels), allow_nan=False)))
+    assert list(map(repr, back)) == list(map(repr, labels))
+    assert encode_labels([np.int8(1), np.str_("a"), np.float32(0.5)]) == [1, "a", 0.5]
+    with pytest.raises(TypeError, match="cannot be saved"):
+        encode_labels([object()])
+    with pytest.raises(ValueError, match="not a stored label"):
+        decode_labels([{"module": "os"}])
