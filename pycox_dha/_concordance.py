@@ -23,7 +23,7 @@ class Pairs(NamedTuple):
     tied: np.ndarray
     comparable: np.ndarray
 
-    def index(self, weights: np.ndarray | float = 1.0, tie: float = 0.5) -> float:
+    def share(self, weights: np.ndarray | float = 1.0, tie: float = 0.5) -> float:
         """Return the share of concordant pairs, or NaN if there are no pairs."""
         total = np.sum(weights * self.comparable)
         credit = np.sum(weights * (self.concordant + tie * self.tied))
@@ -47,7 +47,7 @@ def harrell(target: Target, risk: np.ndarray) -> float:
     refuse_rows(~np.isfinite(risk), risk, "risk is NaN or infinite", "Check the model's fit.")
     cases = np.flatnonzero(target.events)
     weights = 1.0 if target.weights is None else target.weights[cases]
-    return require_pairs(risk_pairs(target, risk, cases).index(weights))
+    return require_pairs(risk_pairs(target, risk, cases).share(weights))
 
 
 def require_pairs(concordance: float) -> float:

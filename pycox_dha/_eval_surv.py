@@ -8,7 +8,13 @@ import pandas as pd
 from scipy.integrate import simpson
 
 from pycox_dha._checks import as_times, as_vector, check_aligned, listed, refuse_rows, warn
-from pycox_dha._concordance import curve_pairs, first_distinct_step, require_pairs, same_time_pairs
+from pycox_dha._concordance import (
+    Pairs,
+    curve_pairs,
+    first_distinct_step,
+    require_pairs,
+    same_time_pairs,
+)
 from pycox_dha._pycox import pycox
 from pycox_dha._target import Target, as_target
 from pycox_dha.evaluation._marginal import censoring_curve
@@ -21,7 +27,7 @@ _LEAST_PROBABILITY = 1e-7  # pycox's floor under the logarithm
 _Loss = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
-class EvalSurv(pycox.evaluation.EvalSurv):  # type: ignore[name-defined]
+class EvalSurv(pycox.evaluation.EvalSurv):
     """Score survival curves. A drop-in replacement for ``pycox.evaluation.EvalSurv``.
 
     The scores are pycox's, except for the default `method` of `concordance_td`.
@@ -136,8 +142,8 @@ class EvalSurv(pycox.evaluation.EvalSurv):  # type: ignore[name-defined]
             # pycox counts pairs with equal durations in both orders.
             censored, events = same_time_pairs(target, curves[steps, np.arange(len(steps))])
             events = events._replace(concordant=events.tied, tied=events.comparable - events.tied)
-            pairs = pairs._make(np.concatenate([pairs, censored, events], axis=1))
-        return require_pairs(pairs.index(tie=0.0 if method == "antolini" else 0.5))
+            pairs = Pairs(*np.concatenate([pairs, censored, events], axis=1))
+        return require_pairs(pairs.share(tie=0.0 if method == "antolini" else 0.5))
 
     def brier_score(self, time_grid: Any, max_weight: float = np.inf) -> pd.Series:
         """Return the Brier score at each time, with censoring weights of at most `max_weight`."""

@@ -39,15 +39,15 @@ _BATCH_ROWS = 500
 @contextmanager
 def _borrowed_random_state(seed: int = _SEED) -> Iterator[None]:
     """Lend pycox's code a seeded global generator, and put the user's back afterwards."""
-    users = np.random.get_bit_generator()
-    state = np.random.get_state(legacy=False)  # noqa: NPY002
-    np.random.set_bit_generator(np.random.MT19937())
-    np.random.seed(seed)  # noqa: NPY002
+    shared: Any = np.random
+    generator, state = shared.get_bit_generator(), shared.get_state(legacy=False)
+    shared.set_bit_generator(np.random.MT19937())
+    shared.seed(seed)
     try:
         yield
     finally:
-        np.random.set_bit_generator(users)
-        np.random.set_state(state)  # noqa: NPY002
+        shared.set_bit_generator(generator)
+        shared.set_state(state)
 
 
 class _RowNames(_host.from_rdatasets._DatasetRdatasetsSurvival):

@@ -42,8 +42,10 @@ def check_model(name: Hashable, model: Any, plan: Plan) -> None:
             "means censored and 2 the event, as in R, subtract 1. If the codes are competing "
             "risks, compare models that predict cumulative incidence."
         )
-    if not hasattr(inner, "predict_survival_function") and plan.n_causes == 1:
-        raise TypeError(f"Model {name!r} predicts no survival curves, so it cannot be scored.")
+    # lifelines' Cox fitter gains its prediction methods only when it is fitted.
+    is_regression = comes_from(inner, "lifelines", "RegressionFitter")
+    if plan.n_causes == 1 and not (is_regression or hasattr(inner, "predict_survival_function")):
+        raise TypeError(f"Model {name!r} predicts no survival curves from covariates.")
 
 
 def fit_model(

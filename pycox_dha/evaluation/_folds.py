@@ -7,6 +7,7 @@ from sklearn.model_selection import RepeatedKFold, RepeatedStratifiedKFold
 
 from pycox_dha._checks import check_count
 from pycox_dha._target import Target
+from pycox_dha.evaluation._hosts import comes_from
 
 Split = tuple[np.ndarray, np.ndarray]
 
@@ -30,7 +31,8 @@ def make_splits(
         held_out = (np.isin(codes, test) for _, test in splitter.split(outcomes, outcomes))
         splits = [(rows[~is_test], rows[is_test]) for is_test in held_out]
     else:
-        given = cv.split(rows, target.events, subjects) if hasattr(cv, "split") else cv
+        groups = None if comes_from(cv, "sklearn", "_UnsupportedGroupCVMixin") else subjects
+        given = cv.split(rows, target.events, groups) if hasattr(cv, "split") else cv
         splits = [(rows[train], rows[test]) for train, test in given]
     if not splits:
         raise ValueError("cv gave no splits. A generator of splits can be used only once.")

@@ -90,9 +90,9 @@ class Scorer:
         target, (_, _, times, grid, n_causes) = self.target, self.plan
         n, event_times = len(target.durations), np.empty(0)
         if {"c_index", "antolini_c"} & set(self.metrics):
-            if source.table is not None and source.table.index is not None:
+            if source.table is not None and source.table.breaks is not None:
                 self._curves = source.table.values[0]
-                self._steps = step_at(source.table.index, target.durations).clip(0)
+                self._steps = step_at(source.table.breaks, target.durations).clip(0)
             else:
                 event_times, self._steps = _event_steps(target)
                 self._curves = np.empty((len(event_times), n))
@@ -106,6 +106,7 @@ class Scorer:
         asked = np.unique(np.concatenate([times, grid, event_times]))
         for rows, curves in source.batches(asked if len(asked) else np.zeros(1)):
             check_causes(len(curves.values), n_causes)
+            self._shows_steps = curves.breaks is not None
             self.free[..., rows] = curves.at(times, asked)[:n_causes]
             if "brier" in self.metrics:
                 self._brier[..., rows] = self._errors(self.free[..., rows].copy(), times, rows)
@@ -137,8 +138,10 @@ class Scorer:
         parting = first_distinct_step(self._curves)
         cases, pairs = curve_pairs(target, self._curves, np.maximum(steps, parting), rows)
         # Before the curves part all pairs are tied, which earns nothing in Antolini's own index.
-        strict = Pairs(pairs.concordant * (steps[cases] >= parting), *pairs[1:])
-        return {"c_index": pairs.index(), "antolini_c": strict.index(tie=0.0)}
+        # A model that takes `times` hides its first step, so there the parting stands in for it.
+        tied = (steps[cases] < parting) & (self._shows_steps | (target.durations[cases] == 0))
+        strict = Pairs(pairs.concordant * ~tied, *pairs[1:])
+        return {"c_index": pairs.share(), "antolini_c": strict.share(tie=0.0)}
 
 
 def no_likelihood(subject: str) -> ValueError:
@@ -174,7 +177,7 @@ def _time_shares(grid: np.ndarray) -> np.ndarray:
 
 def _uno(target: Target, risk: np.ndarray, weights: np.ndarray, time: float) -> float:
     cases = np.flatnonzero((target.events > 0) & (target.durations < time))
-    return risk_pairs(target, risk, cases).index(weights[cases] ** 2)
+    return risk_pairs(target, risk, cases).share(weights[cases] ** 2)
 
 
 def _auc(target: Target, risk: np.ndarray, weights: np.ndarray, time: float) -> float:
@@ -183,4 +186,4 @@ def _auc(target: Target, risk: np.ndarray, weights: np.ndarray, time: float) -> 
     cases = cases[np.argsort(risk[cases])]  # ordered look-ups stay in the cache
     below = np.searchsorted(controls, risk[cases] - TIED_RISK, "left")
     upto = np.searchsorted(controls, risk[cases] + TIED_RISK, "right")
-    return Pairs(below, upto - below, np.full(len(cases), len(controls))).index(weights[cases])
+    return Pairs(below, upto - below, np.full(len(cases), len(controls))).share(weights[cases])

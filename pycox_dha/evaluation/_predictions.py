@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from pycox_dha._checks import as_numbers, check_finite, warn_past_follow_up
-from pycox_dha.evaluation._hosts import accepts, comes_from, count_rows, take_rows, unwrap
+from pycox_dha.evaluation._hosts import Encoded, accepts, comes_from, count_rows, take_rows, unwrap
 from pycox_dha.evaluation._tables import (
     check_falling,
     check_probabilities,
@@ -17,6 +17,8 @@ from pycox_dha.evaluation._tables import (
 
 BATCH_VALUES = 2**24
 _UNKNOWN_TIMES = 2048  # assumed for a model that does not say how many times it works on
+_IGNORES_TIMES = "AalenAdditiveFitter"
+_MODEL_METHODS = ("fit", "predict_surv_df", "predict_survival_function")
 _TIME_ATTRIBUTES = ("unique_times_", "duration_index", "time_grid_", "timeline")
 
 
@@ -26,18 +28,18 @@ class Curves(NamedTuple):
     Attributes
     ----------
     values : shape (causes, times, subjects)
-    index : shape (times,), or None
+    breaks : shape (times,), or None
         Where step curves change. None if `values` are at exactly the times that were asked for.
     """
 
     values: np.ndarray
-    index: np.ndarray | None = None
+    breaks: np.ndarray | None = None
 
     def at(self, times: np.ndarray, asked: np.ndarray, *, start_at_one: bool = True) -> np.ndarray:
         """Read the curves at `times`, which are among the ascending times that were `asked`."""
-        if self.index is None:
+        if self.breaks is None:
             return self.values[:, np.searchsorted(asked, times)]
-        steps = step_at(self.index, times)
+        steps = step_at(self.breaks, times)
         values = self.values[:, steps.clip(0)]
         if start_at_one:
             values[:, steps < 0] = 1
@@ -74,13 +76,14 @@ class Predictions:
     """
 
     def __init__(self, model: Any, X: Any, y: Any = None, times: np.ndarray | None = None) -> None:
-        self.model, self.X, self.table = None, None, None
+        self.model: Any = None
+        self.X, self.table = None, None
         if isinstance(model, pd.DataFrame):
             values = frame_values(model, model.shape[1], y, "surv")
             self.table = Curves(values[None], model.index.to_numpy())
         elif hasattr(model, "shape"):
             self.table = _array_curves(as_numbers(model, "The predictions"), times)
-        elif hasattr(model, "predict_surv_df") or hasattr(model, "fit") or isinstance(model, tuple):
+        elif isinstance(model, Encoded) or any(hasattr(model, name) for name in _MODEL_METHODS):
             count_rows(X)
             self.model, self.X = unwrap(model, X)
         else:
@@ -92,9 +95,7 @@ class Predictions:
 
     def batches(self, times: np.ndarray) -> Iterator[tuple[slice, Curves]]:
         """Yield rows with curves that can be read at the ascending, distinct `times`."""
-        width = len(times)
-        if self.table is None and not _is_proportional(self.model):
-            width = max(width, len(own_times(self.model)), _UNKNOWN_TIMES)
+        width = len(times) if self.table is not None else max(len(times), _width(self.model))
         # Small batches of ready-made values stay in the processor's cache.
         size = max((BATCH_VALUES if self.table is None else BATCH_VALUES // 64) // width, 64)
         for first in range(0, self.n_rows, size):
@@ -139,9 +140,9 @@ def check_causes(predicted: int, observed: int) -> None:
 
 
 def _check_reach(curves: Curves, time: float) -> None:
-    if curves.index is not None:
-        check_time_index(curves.index, "the model's curves")
-        warn_past_follow_up(time, float(curves.index[-1]), "The curves are held level from there.")
+    if curves.breaks is not None:
+        check_time_index(curves.breaks, "the model's curves")
+        warn_past_follow_up(time, float(curves.breaks[-1]), "The curves are held level from there.")
 
 
 def _array_curves(values: np.ndarray, times: np.ndarray | None) -> Curves:
@@ -165,6 +166,15 @@ def _array_curves(values: np.ndarray, times: np.ndarray | None) -> Curves:
     for cause in free:
         check_falling(cause, "The array of predictions")
     return Curves(free, index)
+
+
+def _width(model: Any) -> int:
+    """Return how many times a model may predict for each row, whatever it is asked for."""
+    predict = getattr(model, "predict_surv_df", getattr(model, "predict_survival_function", None))
+    obeys = predict is not None and accepts(predict, "times")
+    if _is_proportional(model) or (obeys and not comes_from(model, "lifelines", _IGNORES_TIMES)):
+        return _UNKNOWN_TIMES
+    return max(len(own_times(model)), _UNKNOWN_TIMES)
 
 
 def _is_proportional(model: Any) -> bool:
@@ -266,7 +276,7 @@ def _from_lifelines(model: Any, X: Any, times: np.ndarray) -> Curves:
     # Fresh labels undo the regrouping by stratum, also where the user's are duplicated.
     surv = model.predict_survival_function(X.reset_index(drop=True), times=times)
     values = surv[list(range(len(X)))].to_numpy()
-    if comes_from(model, "lifelines", "AalenAdditiveFitter"):
-        # It ignores `times`, and its hazard can be negative.
+    if comes_from(model, "lifelines", _IGNORES_TIMES):
+        # An additive hazard can be negative.
         values, index = values.clip(max=1), surv.index.to_numpy(float)
     return Curves(values[None], index)

@@ -79,7 +79,7 @@ def score(
     train = target if y_train is None else as_outcome(y_train)
     subjects = None if groups is None else subject_codes(groups, target)
 
-    index = None if source.table is None else source.table.index
+    index = None if source.table is None else source.table.breaks
     only_at_times = index is not None and times is not None and np.isin(index, times).all()
     plan = make_plan(target, [target, train], metrics, times, grid)
     if only_at_times:
