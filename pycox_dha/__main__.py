@@ -1,0 +1,211 @@
+"""Fit survival models on a data set and print their held-out scores."""
+
+import argparse
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import pycox_dha
+from pycox_dha._checks import select_columns
+from pycox_dha._target import Target, as_target, subject_codes
+
+EMBEDDED = "embedded"
+PYCOX_SETS = (
+    "support", "metabric", "gbsg", "flchain", "nwtco", "rr_nl_nhp", "sac3", "sac_admin5", "kkbox",
+    "kkbox_v1",
+)  # fmt: skip
+MODELS = ("dha", "cox", "harmonic-dha", "harmonic-cox", "deepsurv", "harmonic-deepsurv", "forest")
+_SHOWN = {"uno_c": "C-index (Uno)", "brier": "Brier score", "integrated_brier": "Integrated Brier"}
+_MOST_BOOTSTRAP_ROWS = 20_000
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Run the command with the arguments `argv`, by default those of the process."""
+    parser = _parser()
+    args = parser.parse_args(argv)
+    if args.folds is not None and args.folds < 2:
+        parser.error("--folds must be at least 2.")
+    try:
+        X, target, subjects = _load(args)
+        if args.output:
+            args.output.mkdir(parents=True, exist_ok=True)
+    except (OSError, TypeError, ValueError) as error:
+        parser.exit(1, f"Error: {error}\n")
+    name = "FLCHAIN" if args.dataset == EMBEDDED else args.dataset
+    print(f"{name}: {len(X):,} rows, {X.shape[1]} covariates, {target.events.sum():,} events")
+    report = _hold_out if args.folds is None else _cross_validate
+    report(args, X, target, subjects)
+    if args.output:
+        print(f"Tables and figures are in {args.output}")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m pycox_dha", description=__doc__)
+    parser.add_argument(
+        "--dataset",
+        default=EMBEDDED,
+        help=f"'{EMBEDDED}' (the default: scikit-survival's FLCHAIN, with no download), one of "
+        f"pycox's sets ({', '.join(PYCOX_SETS)}), or the path of a CSV file",
+    )
+    parser.add_argument(
+        "--models",
+        nargs="+",
+        choices=MODELS,
+        default=["dha", "cox"],
+        metavar="MODEL",
+        help=f"any of {', '.join(MODELS)} (default: dha cox)",
+    )
+    parser.add_argument("--output", type=Path, help="a folder to write tables and figures to")
+    parser.add_argument(
+        "--folds",
+        type=int,
+        help="cross-validate, testing each model against the first (default: hold out a fifth)",
+    )
+    parser.add_argument("--seed", type=int, default=0, help="seeds the splits and the models")
+    columns = parser.add_argument_group("columns of a CSV file; all others are covariates")
+    columns.add_argument("--duration", default="duration", help="default: duration")
+    columns.add_argument("--event", default="event", help="1 or 0 for censored; default: event")
+    columns.add_argument("--id", help="the subject, whose rows are never split")
+    return parser
+
+
+def _load(args: argparse.Namespace) -> tuple[pd.DataFrame, Target, np.ndarray | None]:
+    """Return the covariates, the outcome and the subject of each row."""
+    if args.dataset == EMBEDDED:
+        from sksurv.datasets import load_flchain
+
+        X, y = load_flchain()
+        # `chapter` is the cause of death, so it is known only for those who died.
+        return X.drop(columns="chapter"), as_target(y), None
+    if args.dataset in PYCOX_SETS:
+        loader = getattr(pycox_dha.datasets, args.dataset)
+        # KKBOX's censoring time is the duration itself for everyone who stayed.
+        rows = loader.read_df().drop(columns="censor_duration", errors="ignore")
+        duration = getattr(loader, "col_duration", "duration")
+        event, subject = getattr(loader, "col_event", "event"), "msno" if "msno" in rows else None
+    elif Path(args.dataset).is_file():
+        rows, duration, event, subject = (
+            pd.read_csv(args.dataset),
+            args.duration,
+            args.event,
+            args.id,
+        )
+    else:
+        raise ValueError(
+            f"{args.dataset!r} is neither a file nor one of {', '.join([EMBEDDED, *PYCOX_SETS])}."
+        )
+    roles = [duration, event] if subject is None else [duration, event, subject]
+    select_columns(rows, roles)
+    target = as_target(
+        (rows[duration], rows[event]), names={"durations": duration, "events": event}
+    )
+    subjects = None if subject is None else subject_codes(rows[subject], target)
+    return rows.drop(columns=roles), target, subjects
+
+
+def _build(name: str, verbose: bool) -> Any:
+    """Return the unfitted model called `name`."""
+    if name == "forest":
+        from sksurv.ensemble import RandomSurvivalForest
+
+        return RandomSurvivalForest(min_samples_split=50, min_samples_leaf=20)
+    gamma = 10 if name.startswith("harmonic") else 1
+    if name.endswith("dha"):
+        return pycox_dha.DHASurvivalAnalysis(gamma=gamma, verbose=verbose)
+    cox = partial(pycox_dha.HarmonicCoxSurvivalAnalysis, gamma=gamma)
+    # The penalty is just enough to solve collinear columns.
+    return cox(hidden_layers=(32, 32)) if name.endswith("deepsurv") else cox(penalizer=1e-4)
+
+
+def _hold_out(
+    args: argparse.Namespace, X: pd.DataFrame, target: Target, subjects: np.ndarray | None
+) -> None:
+    from pycox_dha.evaluation import calibration, score
+    from pycox_dha.evaluation._fitting import fit_model
+    from pycox_dha.evaluation._folds import make_splits
+
+    train, test = make_splits(target, subjects, 5, 1, args.seed)[0]
+    groups, test_groups = (None, None) if subjects is None else (subjects[train], subjects[test])
+    X_test, y_test, y_train = X.iloc[test], target.take(test), target.take(train)
+    n_bootstrap = 200 if len(test) <= _MOST_BOOTSTRAP_ROWS else 0
+    options: dict[str, Any] = {"y_train": y_train, "groups": test_groups, "metrics": list(_SHOWN)}
+    models, scores = {}, {}
+    for name in dict.fromkeys(args.models):
+        print(f"Fitting {name} on {len(train):,} rows", flush=True)
+        models[name] = fit_model(_build(name, True), X.iloc[train], y_train, groups, args.seed)
+        scores[name] = score(models[name], X_test, y_test, n_bootstrap=n_bootstrap, **options)
+    table = _stacked(scores)
+    cell = "{value:.4f} ({lower:.4f} to {upper:.4f})" if n_bootstrap else "{value:.4f}"
+    print(f"\nScores on {len(test):,} held-out rows" + ", with 95% intervals" * bool(n_bootstrap))
+    _print_scores(table, cell)
+    if not args.output:
+        return
+    from pycox_dha import plotting
+
+    calibrations = {name: calibration(model, X_test, y_test) for name, model in models.items()}
+    table.to_csv(args.output / "scores.csv", index=False)
+    _stacked(calibrations).to_csv(args.output / "calibration.csv", index=False)
+    _save(plotting.plot_calibration(calibrations), args.output / "calibration.png")
+    few = X_test.iloc[:5]
+    labels = [f"Row {position}" for position in test[:5]]
+    for name, model in models.items():
+        _save(
+            plotting.plot_survival(model, few, labels=labels), args.output / f"{name}-survival.png"
+        )
+        if name.endswith("dha"):
+            _save(
+                plotting.plot_hazard(model, few, labels=labels), args.output / f"{name}-hazard.png"
+            )
+
+
+def _cross_validate(
+    args: argparse.Namespace, X: pd.DataFrame, target: Target, subjects: np.ndarray | None
+) -> None:
+    from pycox_dha.evaluation import compare, compare_risk_groups, summarize
+
+    models = {name: _build(name, False) for name in args.models}
+    options = {"groups": subjects, "cv": args.folds, "n_repeats": 1, "random_state": args.seed}
+    scores = compare(models, X, target, **options)
+    summary = summarize(scores)
+    tests = ["" if np.isnan(p) else f", p={p:.3f}" for p in summary["p_value"]]
+    print(f"\nMean (SD) of {args.folds} folds, with corrected t-tests against {args.models[0]}")
+    _print_scores(summary.assign(test=tests), "{mean:.4f} ({std:.4f}){test}")
+    if not args.output:
+        return
+    from pycox_dha import plotting
+
+    by_risk = compare_risk_groups(models, X, target, **options)
+    scores.to_csv(args.output / "folds.csv", index=False)
+    summary.to_csv(args.output / "summary.csv", index=False)
+    summarize(by_risk).to_csv(args.output / "risk-groups.csv", index=False)
+    _save(plotting.plot_risk_groups(by_risk), args.output / "risk-groups.png")
+
+
+def _stacked(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
+    return pd.concat(tables, names=["model"]).reset_index("model")
+
+
+def _print_scores(table: pd.DataFrame, cell: str) -> None:
+    """Print a line for each metric and horizon, and a column of `cell` for each model."""
+    lines: dict[str, dict[str, str]] = {}
+    for row in table[table["metric"].isin(_SHOWN)].to_dict("records"):
+        word = "to" if row["metric"] == "integrated_brier" else "at"
+        label = f"{_SHOWN[row['metric']]} {word} {row['time']:g}"
+        lines.setdefault(label, {})[row["model"]] = cell.format_map(row)
+    print(pd.DataFrame.from_dict(lines, orient="index").to_string())
+    print("A higher C-index and a lower Brier score are better.")
+
+
+def _save(ax: Any, path: Path) -> None:
+    import matplotlib.pyplot as plt
+
+    ax.figure.savefig(path, dpi=150)
+    plt.close(ax.figure)
+
+
+if __name__ == "__main__":
+    main()

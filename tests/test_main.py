@@ -1,0 +1,91 @@
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from pycox_dha import datasets
+from pycox_dha.__main__ import _load, _parser, main
+
+
+@pytest.fixture
+def rows():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=300)
+    columns = {"=1+1": x, "plan": rng.choice(["@a", "b"], 300), "msno": np.arange(300) // 2}
+    days, stayed = np.ceil(rng.exponential(50 * np.exp(-x))), rng.random(300) < 0.3
+    return pd.DataFrame(columns | {"duration": days, "event": 1 - stayed})
+
+
+def test_the_default_run_scores_dha_beside_cox_and_writes_nothing(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    main([])
+    printed = capsys.readouterr()
+    assert "FLCHAIN: 7,874 rows, 8 covariates" in printed.out
+    assert re.search(r"dha +cox\n", printed.out)
+    assert "it/s" in printed.err or "epoch" in printed.err
+    for name, low, high in [("C-index", 0.74, 0.85), ("Brier score", 0.04, 0.14)]:
+        lines = [line for line in printed.out.splitlines() if line.startswith(name)]
+        scores = np.array([re.findall(r"(0\.\d+) \(", line) for line in lines], dtype=float)
+        assert scores.shape == (3, 2)
+        assert ((low < scores) & (scores < high)).all()  # the cause of death would lift C past 0.9
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_file_is_held_out_and_reported(rows, tmp_path):
+    rows.rename(columns={"duration": "days"}).to_csv(tmp_path / "rows.csv", index=False)
+    folder = tmp_path / "new" / "report"
+    arguments = ["--duration", "days", "--id", "msno", "--models", "harmonic-dha", "deepsurv"]
+    main(["--dataset", str(tmp_path / "rows.csv"), "--output", str(folder), *arguments])
+    assert {path.name for path in folder.iterdir()} == {
+        "scores.csv", "calibration.csv", "calibration.png", "harmonic-dha-survival.png",
+        "harmonic-dha-hazard.png", "deepsurv-survival.png",
+    }  # fmt: skip
+    scores = pd.read_csv(folder / "scores.csv")
+    assert scores.query("metric == 'uno_c'").groupby("model")["value"].mean().min() > 0.62
+    assert not any(re.search("[=@]", path.read_text()) for path in folder.glob("*.csv"))
+
+
+def test_folds_give_tests_and_risk_groups(rows, tmp_path, capsys):
+    rows.to_csv(tmp_path / "rows.csv", index=False)
+    arguments = ["--folds", "2", "--models", "cox", "harmonic-cox", "forest"]
+    main(["--dataset", str(tmp_path / "rows.csv"), "--output", str(tmp_path), *arguments])
+    summary = pd.read_csv(tmp_path / "summary.csv").query("metric == 'integrated_brier'")
+    assert list(summary["model"]) == ["cox", "harmonic-cox", "forest"]
+    assert f"p={summary['p_value'].iloc[2]:.3f}" in capsys.readouterr().out
+    assert pd.read_csv(tmp_path / "risk-groups.csv")["risk_group"].iloc[0] == "0-10%"
+
+
+def test_kkbox_loses_the_columns_that_give_the_outcome_away(rows, monkeypatch):
+    monkeypatch.setattr(datasets.kkbox, "read_df", lambda: rows.assign(censor_duration=999))
+    X, target, subjects = _load(_parser().parse_args(["--dataset", "kkbox"]))
+    assert list(X) == ["=1+1", "plan"]
+    np.testing.assert_array_equal(subjects, rows["msno"])
+    np.testing.assert_array_equal(target.durations, rows["duration"])
+
+
+def test_a_pycox_set_is_read_with_its_own_column_names(pycox_cache):
+    pycox_cache("nwtco")
+    X, target, _ = _load(_parser().parse_args(["--dataset", "nwtco"]))
+    assert (len(X), target.events.sum()) == (4028, 571)
+    assert not {"rel", "edrel"} & set(X)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--dataset", "absent"], "neither a file nor one of"),
+        (["--dataset", "rows.csv", "--event", "churn"], "'churn' is missing"),
+        (["--dataset", "rows.csv", "--duration", "=1+1"], "=1+1 is negative"),
+        (["--dataset", "rows.csv", "--output", "rows.csv"], "exists"),
+        (["--models", "svm"], "invalid choice"),
+        (["--folds", "1"], "at least 2"),
+    ],
+)
+def test_mistakes_end_with_a_message(arguments, message, rows, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    rows.to_csv("rows.csv", index=False)
+    with pytest.raises(SystemExit) as stop:
+        main(arguments)
+    assert stop.value.code
+    assert message in capsys.readouterr().err

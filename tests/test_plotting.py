@@ -1,0 +1,134 @@
+import io
+
+import lifelines
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import pytest
+from sksurv.linear_model import CoxPHSurvivalAnalysis
+from sksurv.util import Surv
+
+from pycox_dha import DHA, DHASurvivalAnalysis, HarmonicCoxFitter, plotting
+from pycox_dha.evaluation import calibration, compare_risk_groups
+from pycox_dha.nets import TwoTowerNet
+
+AWKWARD = ["_first", r"$\oops$ 5"]  # hidden from legends, and invalid mathematics
+
+
+@pytest.fixture(autouse=True)
+def _close_figures():
+    yield
+    plt.close("all")
+
+
+@pytest.fixture(scope="module")
+def data():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame(rng.normal(size=(300, 2)), columns=AWKWARD)
+    times, ends = rng.exponential(8 * np.exp(-X["_first"])), rng.uniform(0, 25, 300)
+    return X, Surv.from_arrays(times <= ends, np.minimum(times, ends))
+
+
+def legend(ax):
+    ax.figure.savefig(io.BytesIO(), dpi=20)
+    return [text.get_text() for text in ax.get_legend().get_texts()]
+
+
+def drawn(ax):
+    return ax.lines[0].get_xdata(), np.array([line.get_ydata() for line in ax.lines])
+
+
+def test_curves_are_the_models_predictions(data):
+    X, y = data
+    model = DHASurvivalAnalysis(random_state=0).fit(X, y)
+    rows = X[:2].set_axis(AWKWARD)
+    for plot, predict in [
+        (plotting.plot_survival, lambda *a: model.predict_survival_function(*a, return_array=True)),
+        (plotting.plot_hazard, model.predict_hazard),
+        (plotting.plot_density, model.predict_density),
+    ]:
+        ax = plt.subplots()[1]
+        assert plot(model, rows, ax=ax) is ax
+        times, values = drawn(ax)
+        assert (times[0], times[-1]) == pytest.approx((0, y["time"].max()), rel=1e-5)
+        np.testing.assert_allclose(values, predict(rows, times), atol=1e-6)
+        assert legend(ax) == AWKWARD
+
+
+def test_incidences_and_survival_add_up(data):
+    X, y = data
+    x, model = X.to_numpy("float32"), DHA(TwoTowerNet(2), n_causes=2, random_state=0)
+    model.fit(x, (y["time"], y["event"] * (1 + (x[:, 1] > 0))), epochs=2, verbose=False)
+    ax = plotting.plot_survival(model, x[:1], [5, 0, 2], labels=["none"])
+    for cause in (1, 2):
+        plotting.plot_incidence(model, x[:1], [5, 0, 2], cause=cause, labels=[cause], ax=ax)
+    times, values = drawn(ax)
+    np.testing.assert_allclose(values[1:], model.predict_cif(x[:1], times)[..., 0], atol=1e-6)
+    np.testing.assert_allclose(values.sum(axis=0), 1, atol=1e-5)
+    assert legend(ax) == ["none", "1", "2"]
+    with pytest.raises(ValueError, match="from 1 to 2"):
+        plotting.plot_incidence(model, x[:1], cause=0)
+
+
+def test_host_models_and_tables_are_drawn(data):
+    X, y = data
+    cox = CoxPHSurvivalAnalysis().fit(X, y)
+    times, values = drawn(plotting.plot_survival(cox, X[:1]))
+    np.testing.assert_allclose(values[0, 1:], cox.predict_survival_function(X[:1])[0](times[1:]))
+    surv = pd.DataFrame([[1, 1], [0.5, 0.8]], [0, 4], AWKWARD)
+    ax = plotting.plot_survival(surv)
+    np.testing.assert_allclose(drawn(ax)[1][:, -2:], [[1, 0.5], [1, 0.8]])
+    assert legend(ax) == AWKWARD
+    for call, message in [
+        (lambda: plotting.plot_hazard(cox, X[:2]), "need a DHA model"),
+        (lambda: plotting.plot_survival(cox, pd.concat([X, X])), "not 600"),
+        (lambda: plotting.plot_survival(cox, X[:2], labels=["one"]), "each of the 2 rows"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            call()
+
+
+def test_calibration(data):
+    X, y = data
+    table = calibration(CoxPHSurvivalAnalysis().fit(X, y), X, y, [2, 4], n_groups=3)
+    ax = plotting.plot_calibration(dict.fromkeys(AWKWARD, table))
+    assert legend(ax) == [f"{name}, time {time}" for name in AWKWARD for time in (2, 4)]
+    points = ax.containers[1].lines[0].get_xydata()
+    np.testing.assert_allclose(points, table[["predicted", "observed"]][3:])
+    assert plotting.plot_calibration(table[:3]).get_xlabel() == "Predicted risk by time 2"
+
+
+def test_risk_groups(data):
+    models = dict(zip(AWKWARD, [CoxPHSurvivalAnalysis(), lifelines.CoxPHFitter()], strict=True))
+    options = {"n_groups": 2, "times": [2, 4], "cv": 3, "n_repeats": 1, "verbose": False}
+    scores = compare_risk_groups(models, *data, **options)
+    ax = plotting.plot_risk_groups(scores, "brier", time=4)
+    assert legend(ax) == AWKWARD
+    assert [tick.get_text() for tick in ax.get_xticklabels()] == ["0-50%", "50-100%", "all"]
+    folds = scores.query("model == '_first' and metric == 'brier' and time == 4")
+    expected = folds.groupby("risk_group")["value"].agg(["mean", "std"])
+    bars = np.array(ax.containers[0].lines[2][0].get_segments())[..., 1]
+    np.testing.assert_allclose(np.c_[bars.mean(axis=1), np.ptp(bars, axis=1) / 2], expected)
+    with pytest.raises(ValueError, match="Give one of them as `time`"):
+        plotting.plot_risk_groups(scores, "brier")
+    with pytest.raises(ValueError, match="metric must be one of"):
+        plotting.plot_risk_groups(scores, "auc")
+
+
+def test_hazard_ratios_and_weights(data):
+    X, y = data
+    fitter = HarmonicCoxFitter().fit(X.assign(duration=y["time"], event=y["event"]))
+    ax = plotting.plot_hazard_ratios(fitter)
+    assert legend(ax) == ["Plain Cox", "Reweighted"]
+    assert [tick.get_text() for tick in ax.get_yticklabels()] == AWKWARD
+    for bars, fit in zip(ax.containers, (fitter.unweighted_, fitter), strict=True):
+        ends = np.array(bars.lines[2][0].get_segments())[..., 0]
+        np.testing.assert_allclose(ends, np.exp(fit.confidence_intervals_))
+    with pytest.raises(ValueError, match="'age' is missing"):
+        plotting.plot_hazard_ratios(fitter, ["age"])
+    with pytest.raises(TypeError, match="fitted HarmonicCoxFitter"):
+        plotting.plot_hazard_ratios(lifelines.CoxPHFitter())
+    ax = plotting.plot_weights(fitter)
+    assert sum(bar.get_height() for bar in ax.patches) == 300
+    assert f"size {fitter.effective_sample_size_:.0f}, from 300" in ax.get_title()
+    assert "size 2, from 3" in plotting.plot_weights([4, 4, 0]).get_title()
