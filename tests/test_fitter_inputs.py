@@ -6,7 +6,7 @@ import pytest
 from formulaic.errors import DataMismatchWarning
 from lifelines import KaplanMeierFitter
 from lifelines.datasets import load_rossi
-from lifelines.exceptions import ConvergenceError
+from lifelines.exceptions import ConvergenceError, StatisticalWarning
 from numpy.testing import assert_allclose
 
 from pycox_dha import HarmonicCoxFitter
@@ -75,6 +75,11 @@ def test_an_outlier_does_not_take_over_the_weights(distance):
     fitter = HarmonicCoxFitter().fit(df)
     assert fitter.harmonic_weights_.max() / len(df) < 0.02
     assert fitter.params_["prio"] == pytest.approx(FITTED.params_["prio"], abs=0.03)
+
+
+def test_a_row_that_takes_the_weight_is_named():
+    with pytest.warns(StatisticalWarning, match="Row 5 holds 100% of the weight"):
+        HarmonicCoxFitter().fit(spoiled("age", 99_999))
 
 
 @pytest.mark.parametrize(

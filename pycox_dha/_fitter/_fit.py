@@ -137,6 +137,7 @@ def run_fit(
     if harmonic.power or (robust and not designed):
         estimate = Estimate.at(point, progress.rows, sandwich=True)
 
+    _check_balance(point)
     weights = np.zeros(len(df))
     weights[sample.kept] = point.weights
     by_row = pd.Series(weights, index=df.index, name="harmonic weight")
@@ -169,6 +170,18 @@ def _start(equation: Equation, design: Design, initial_point: Any) -> np.ndarray
             if equation.null_log_likelihood < Point(equation, coef, UNWEIGHTED).objective < np.inf:
                 return coef
     return np.zeros(len(equation.scales))
+
+
+def _check_balance(point: Point) -> None:
+    equation, row = point.equation, int(point.weights.argmax())
+    share = point.weights[row] * equation.mass[row] / equation.n_subjects
+    if share > 0.25 and point.weights[row] > 10:
+        warn(
+            f"Row {listed([equation.sample.df.index[row]])} holds {share:.0%} of the weight, "
+            "because its risk is far below the rest. Check it for an extreme value, such as a "
+            "code for a gap, or raise `eps`.",
+            StatisticalWarning,
+        )
 
 
 def _check_units(sample: Sample, n_covariates: int) -> None:

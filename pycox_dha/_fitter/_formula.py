@@ -75,7 +75,7 @@ class FittedFormula:
         for term, found in self.spec.term_indices.items():
             if found and "." in str(term):  # Methods and NumPy are where summaries come from.
                 column = matrix[:, found[0]]
-                probes += [column.argmin(keepdims=True), column.argmax(keepdims=True)]
+                probes += [np.array([column.argmin()]), np.array([column.argmax()])]
         for rows in probes:
             alone, together = self.transform(df.iloc[rows]), self._covariates(matrix[rows])
             same = np.isclose(alone, together, rtol=1e-9, atol=1e-12, equal_nan=True).all(axis=0)

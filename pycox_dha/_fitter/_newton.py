@@ -79,7 +79,11 @@ def _newton(
     as long as the residual falls quickly. An L1 step always has the exact one.
     """
     point = Point(equation, coef, harmonic)
-    inverse, exact, n_steps = point.inverse_jacobian, True, 0
+    if harmonic.power or coef.any():
+        inverse, exact = point.inverse_jacobian, True
+    else:
+        inverse, exact = np.linalg.inv(equation.null_information) / equation.n_events, False
+    n_steps = 0
     while True:
         if equation.lasso.any():
             step, exact = (
@@ -114,9 +118,10 @@ def _advance(point: Point, step: np.ndarray, exact: bool) -> Point | None:
         trial = Point(point.equation, point.coef + step / 2**halvings, point.harmonic)
         ratio = trial.error / point.error
         if point.harmonic.power:
-            better = ratio < 1
+            better = bool(ratio < 1)
         else:
-            better = ratio < np.inf and trial.objective > point.objective * (1 + 1e-12) - 1e-12
+            floor = point.objective * (1 + 1e-12) - 1e-12  # allows for rounding
+            better = bool(ratio < np.inf and trial.objective > floor)
         if better and (exact or ratio < 0.4):
             return trial
     return None

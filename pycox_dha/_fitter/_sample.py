@@ -129,7 +129,7 @@ def _are_histories(clusters: np.ndarray, target: Target) -> bool:
     starts, ends = target.entry[order[1:]][same], target.durations[order[:-1]][same]
     joined = np.isclose(starts, ends, rtol=1e-9, atol=0)
     overlaps = np.count_nonzero((starts < ends) & ~joined)
-    return bool(overlaps < max(np.count_nonzero(joined), 1))
+    return bool(not overlaps or overlaps < np.count_nonzero(joined))
 
 
 def _shares(subjects: np.ndarray | None, strata: np.ndarray, target: Target) -> np.ndarray:
