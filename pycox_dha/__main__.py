@@ -30,11 +30,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.folds is not None and args.folds < 2:
         parser.error("--folds must be at least 2.")
     try:
-        X, target, subjects = _load(args)
-        if args.output:
-            args.output.mkdir(parents=True, exist_ok=True)
+        _run(args)
     except (OSError, TypeError, ValueError) as error:
         parser.exit(1, f"Error: {error}\n")
+
+
+def _run(args: argparse.Namespace) -> None:
+    X, target, subjects = _load(args)
+    if args.output:
+        args.output.mkdir(parents=True, exist_ok=True)
     name = "FLCHAIN" if args.dataset == EMBEDDED else args.dataset
     print(f"{name}: {len(X):,} rows, {X.shape[1]} covariates, {target.events.sum():,} events")
     report = _hold_out if args.folds is None else _cross_validate
@@ -150,8 +154,8 @@ def _hold_out(
     table.to_csv(args.output / "scores.csv", index=False)
     _stacked(calibrations).to_csv(args.output / "calibration.csv", index=False)
     _save(plotting.plot_calibration(calibrations), args.output / "calibration.png")
-    few = X_test.iloc[:5]
-    labels = [f"Row {position}" for position in test[:5]]
+    shown = test[:: max(len(test) // 5, 1)][:5]
+    few, labels = X.iloc[shown], [f"Row {position}" for position in shown]
     for name, model in models.items():
         _save(
             plotting.plot_survival(model, few, labels=labels), args.output / f"{name}-survival.png"

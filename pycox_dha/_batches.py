@@ -32,12 +32,15 @@ class Batch(NamedTuple):
 
 
 class MemoryBatches:
-    """Batches of the `rows` of `data`, cut on its device."""
+    """Batches of the `rows` of `data`, cut on its device, with at most `limit` rows an epoch."""
 
-    def __init__(self, data: Batch, rows: Tensor, batch_size: int, shuffle: bool) -> None:
+    def __init__(
+        self, data: Batch, rows: Tensor, batch_size: int, shuffle: bool, limit: int | None = None
+    ) -> None:
         self.data, self.rows, self.shuffle = data, rows.to(data.fields.device), shuffle
+        self.size = len(rows[:limit])
         # A last batch of one row joins the one before, because batch norm needs two.
-        self.cuts = list(range(batch_size, len(rows) - (batch_size > 1), batch_size))
+        self.cuts = list(range(batch_size, self.size - (batch_size > 1), batch_size))
 
     def __len__(self) -> int:
         return len(self.cuts) + 1
@@ -45,7 +48,7 @@ class MemoryBatches:
     def __iter__(self) -> Iterator[Batch]:
         rows = self.rows
         if self.shuffle:
-            rows = rows[torch.randperm(len(rows), device=rows.device)]
+            rows = rows[torch.randperm(len(rows), device=rows.device)[: self.size]]
         if len(rows):
             yield from map(self.data.take, rows.tensor_split(self.cuts))
 
@@ -105,13 +108,17 @@ class StreamSample:
 
 
 def assign_folds(
-    events: np.ndarray, subjects: np.ndarray | None, n_folds: int, seed: int
+    target: Target, subjects: np.ndarray | None, n_folds: int, seed: int
 ) -> np.ndarray:
-    """Deal whole subjects into folds, those with events first, so that each has its share."""
-    subjects = np.arange(len(events)) if subjects is None else subjects
-    has_event = np.bincount(subjects, events) > 0
-    shuffled = np.random.default_rng(seed).permutation(len(has_event))
-    order = shuffled[np.argsort(~has_event[shuffled], kind="stable")]
+    """Deal whole subjects into folds, so that each has its share of early and late events.
+
+    Subjects are lined up by outcome, and each run of `n_folds` is shuffled over the folds.
+    """
+    subjects = np.arange(len(target.events)) if subjects is None else subjects
+    order = np.lexsort([np.bincount(subjects, v) for v in (target.durations, -target.events)])
+    runs = np.tile(np.arange(n_folds), (-(-len(order) // n_folds), 1))
+    runs = np.random.default_rng(seed).permuted(runs, axis=1)
+    runs[0] = np.roll(np.arange(n_folds), -1)  # fold 0 never takes the only event
     folds = np.empty(len(order), np.int64)
-    folds[order] = np.arange(1, len(order) + 1) % n_folds  # fold 0 never takes the only event
+    folds[order] = runs.ravel()[: len(order)]
     return folds[subjects]

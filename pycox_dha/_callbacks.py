@@ -11,6 +11,14 @@ from tqdm.auto import tqdm
 
 from pycox_dha._ranks import Ranks
 
+_PATIENCE_STEPS = 150  # training stops after this long without a gain, but within 2 to 30 epochs
+_TOLERANCE = 1e-4
+
+
+def is_loss(name: str) -> bool:
+    """Tell the loss, and the losses of an ensemble's parts, from users' metrics."""
+    return name == "loss" or name.startswith("_loss")
+
 
 class Means:
     """Weighted means of batch scores, summed on the device."""
@@ -21,7 +29,7 @@ class Means:
     def add(self, scores: Mapping[str, Any], rows: float, mass: Any) -> None:
         """Count a batch: the loss by its `mass`, and other scores by its `rows`."""
         for name, score in scores.items():
-            weight = mass if name == "loss" else rows
+            weight = mass if is_loss(name) else rows
             total = self._totals[name]
             total[0] += torch.as_tensor(score).detach() * weight
             total[1] += weight
@@ -69,35 +77,35 @@ class WeightAverage:
 class StopWhenStalled(cb.Callback):
     """Stop when the validation loss has stalled, and restore the best weights, from memory."""
 
-    def __init__(self, patience_steps: int = 150, tolerance: float = 1e-4) -> None:
-        self.patience_steps, self.tolerance = patience_steps, tolerance
+    def __init__(self, module: nn.Module, loss: str = "loss") -> None:
+        self.module, self.loss = module, loss
 
     def on_fit_start(self) -> None:
         steps = self.model.fit_info["batches_per_epoch"]
-        self._patience = min(max(math.ceil(self.patience_steps / steps), 2), 30)
+        self._patience = min(max(math.ceil(_PATIENCE_STEPS / steps), 2), 30)
         self._best = self._last_gain = math.inf
         self._weights: dict[str, Tensor] | None = None
         self._waited = 0
 
     def on_epoch_end(self) -> bool:
-        loss = self.model.val_metrics.scores["loss"]["score"][-1]
+        loss = self.model.val_metrics.scores[self.loss]["score"][-1]
         if loss < self._best:
-            self._best, self._weights = loss, copy_weights(self.model.module)
+            self._best, self._weights = loss, copy_weights(self.module)
         self._waited += 1
-        if loss < self._last_gain - self.tolerance:
+        if loss < self._last_gain - _TOLERANCE:
             self._last_gain, self._waited = loss, 0
         return self._waited >= self._patience
 
     def on_fit_end(self) -> None:
         if self._weights is not None:
-            self.model.module.load_state_dict(self._weights)
+            self.module.load_state_dict(self._weights)
 
 
 class ProgressBar(cb.Callback):
     """Count epochs in a tqdm bar, with the validation loss beside them."""
 
     def on_fit_start(self) -> None:
-        self._bar = tqdm(total=self.model.fit_info["epochs"], desc="Training", unit="epoch")
+        self._bar = tqdm(desc="Training", unit=" epochs")
 
     def on_epoch_end(self) -> None:
         loss = self.model.val_metrics.scores["loss"]["score"][-1]
@@ -105,7 +113,7 @@ class ProgressBar(cb.Callback):
         self._bar.update()
 
     def on_fit_end(self) -> None:
-        self._bar.total = self._bar.n  # stopping early is finishing
+        self._bar.total = self._bar.n  # known only now
         self._bar.close()
 
 

@@ -1,5 +1,6 @@
 """Deep Hazard Analysis as a pycox model."""
 
+from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
@@ -132,7 +133,6 @@ class DHA(Predictions, NeuralModel):
         return self._time
 
     def _options(self) -> dict[str, Any]:
-        """Return the constructor's keywords."""
         names = ("n_causes", "gamma", "eps", "time_scale", "net_takes_time", "average_weights")
         options = {name: getattr(self, name) for name in (*names, "distributed", "random_state")}
         return options | {name: getattr(self.loss, name) for name in ("n_time_samples", "sampler")}
@@ -175,9 +175,13 @@ class DHA(Predictions, NeuralModel):
         return [start, stop, width, np.log(speed) * (target.events > 0)]
 
     def _output(self, module: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
-        start, stop, width = batch.fields.unbind(1)[3:6]
-        clock = self.loss.times(stop, start, width if self._scale.ties.size else None)  # type: ignore[operator]
+        clock = self._clock(batch)
         return self._phi(module, batch.inputs, clock), clock
+
+    def _clock(self, batch: Batch) -> Tensor:
+        """Return where on the clock the loss evaluates the net, shape (n, 1 + M)."""
+        start, stop, width = batch.fields.unbind(1)[3:6]
+        return self.loss.times(stop, start, width if self._scale.ties.size else None)
 
     def _loss_of(self, output: Any, batch: Batch, weighting: list[Any]) -> Tensor:
         _, events, weights, start, stop, width, log_speed = batch.fields.unbind(1)[:7]
@@ -197,7 +201,7 @@ class DHA(Predictions, NeuralModel):
     def _metric_output(self, output: Any) -> Tensor:
         return output[0][:, 0] - self._on_device(output[0])[0]
 
-    def _phi(self, module: nn.Module, inputs: Inputs, clock: Tensor) -> Tensor:
+    def _phi(self, module: Callable[..., Tensor], inputs: Inputs, clock: Tensor) -> Tensor:
         """Return what the softplus turns into hazards on the clock, shape (n, M, n_causes)."""
         seen = self._scale.net_time(clock.clamp(max=self._scale.levels[-1]))
         return module(inputs, seen) + self._on_device(clock)[0]

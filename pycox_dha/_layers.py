@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+ACTIVATIONS = {name: getattr(nn, name) for name in nn.modules.activation.__all__}
+
 
 class Features(nn.Module):
     """Standardised columns, then ramps between the quantiles of each continuous one.

@@ -1,4 +1,4 @@
-"""Reading the files of `save_net` and `save_model_weights` without running code from them."""
+"""Nets to and from files, without running code from the files."""
 
 import pickle
 import sys
@@ -7,6 +7,29 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+
+from pycox_dha import nets
+from pycox_dha._inputs import float_dtype
+from pycox_dha._layers import ACTIVATIONS
+
+_DTYPES = {str(dtype): dtype for dtype in (torch.float32, torch.float64)}
+
+
+def describe(net: nn.Module) -> dict[str, Any] | None:
+    """Return how to build one of this package's nets again, or None for any other."""
+    own = type(net).__module__.startswith("pycox_dha.")
+    if not own or (arguments := vars(net)["arguments"]) is None:
+        return None
+    return {"class": type(net).__name__, "arguments": arguments, "dtype": str(float_dtype(net))}
+
+
+def rebuild(description: dict[str, Any]) -> nn.Module:
+    """Undo `describe`."""
+    kind = {name: getattr(nets, name) for name in nets.__all__}[description["class"]]
+    arguments = dict(description["arguments"])
+    if "activation" in arguments:
+        arguments["activation"] = ACTIVATIONS[arguments["activation"]]
+    return kind(**arguments).to(_DTYPES[description["dtype"]])
 
 
 def to_torch(state: Any) -> Any:

@@ -42,6 +42,7 @@ class NeuralModel(NeuralState):
     n_causes = 1
     average_weights = True
     distributed = True
+    _EPOCH_ROWS: int | None = None  # if set, an epoch is a random draw of at most this many rows
     _mean_weight = 1.0
     _split_seed: int | None = None
 
@@ -118,7 +119,13 @@ class NeuralModel(NeuralState):
 
             def cut(data: Batch, rows: Tensor, size: int, shuffle: bool) -> MemoryBatches:
                 mine = rows[ranks.rank :: ranks.size] if shared else rows
-                return MemoryBatches(data, mine, check_count(size, "batch_size"), shuffle)
+                return MemoryBatches(
+                    data,
+                    mine,
+                    check_count(size, "batch_size"),
+                    shuffle,
+                    self._EPOCH_ROWS if shuffle else None,
+                )
 
             if validation is not None:
                 held = self._encode(*validation)
@@ -301,7 +308,7 @@ class NeuralModel(NeuralState):
             spec = InputSpec.of(next(iter(input)) if _is_loader(input) else input, self.net, True)
         size = check_count(batch_size, "batch_size")
         for inputs in spec.chunks(input, float_dtype(self.net), size):
-            yield map_tensors(lambda tensor: tensor.to(self.device), inputs)
+            yield map_tensors(lambda tensor: tensor.to(self.device, copy=True), inputs)
 
     # What a subclass supplies.
 
@@ -366,9 +373,7 @@ class NeuralModel(NeuralState):
                 int(torch.randint(2**31, ())) if self.random_state is None else self.random_state
             )
         n_folds = max(8, len(target.events) // 50_000)
-        held = torch.from_numpy(
-            assign_folds(target.events, subjects, n_folds, self._split_seed) == 0
-        )
+        held = torch.from_numpy(assign_folds(target, subjects, n_folds, self._split_seed) == 0)
         if not held.any():
             raise ValueError("Validation needs at least 8 subjects. Give `epochs` or `val_data`.")
         return data, torch.nonzero(~held)[:, 0], torch.nonzero(held)[:, 0]
@@ -415,12 +420,12 @@ class NeuralModel(NeuralState):
         counts = ranks.gather(n_batches)
         if not min(counts):
             raise ValueError("There are too few rows to give every process a batch.")
-        self.fit_info = {"batches_per_epoch": max(counts), "epochs": epochs}
+        self.fit_info = {"batches_per_epoch": max(counts)}
         self.metrics = self._setup_metrics(metrics)
         self.log.verbose = verbose if ranks.rank == 0 else False
         watchers = _callbacks.checkpointers(callbacks)
         if val_batches is not None and not watchers:
-            callbacks = callbacks | {"stop_when_stalled": self._stopper()}
+            callbacks = callbacks | {"stop_when_stalled": self._stopper(val_batches)}
         # Checkpoints that a callback would delete at the end need never reach the disk.
         self._checkpoints = {
             c.file_path: _callbacks.copy_weights(self.module)
@@ -436,25 +441,23 @@ class NeuralModel(NeuralState):
             self.module.eval()
             self.module.zero_grad()
 
-    def _stopper(self) -> Any:
-        return _callbacks.StopWhenStalled()
+    def _stopper(self, val_batches: Iterable[Batch]) -> Any:
+        return _callbacks.StopWhenStalled(self.module)
 
     def _batch_metrics(
         self, module: nn.Module, batch: Batch, metrics: Metrics, previous: nn.Module | None = None
     ) -> dict[str, Tensor]:
         """Score a batch. With `previous`, the loss is the change from that module's."""
-        output = self._output(module, batch)
-        if previous is None:
-            scores = {"loss": self._loss_of(output, batch, [output])}
-        else:
-            both = [output, self._output(previous, batch)]
-            scores = {
-                "loss": self._loss_of(both[0], batch, both) - self._loss_of(both[1], batch, both)
-            }
+        outputs = [self._output(m, batch) for m in (module, previous) if m is not None]
+        scores = {"loss": self._loss_or_change(outputs, batch)}
         for name, metric in metrics.items():
             if name != "loss":
-                scores[name] = metric(self._metric_output(output), *batch.fields.T[:2])
+                scores[name] = metric(self._metric_output(outputs[0]), *batch.fields.T[:2])
         return scores
+
+    def _loss_or_change(self, outputs: list[Any], batch: Batch) -> Tensor:
+        losses = [self._loss_of(output, batch, outputs) for output in outputs]
+        return losses[0] if len(losses) == 1 else losses[0] - losses[1]
 
 
 def join_targets(targets: list[Target]) -> Target:

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike
-from typing import Any
+from typing import Any, Self
 
 import torch
 from sklearn.exceptions import NotFittedError
@@ -18,6 +18,7 @@ from pycox_dha._callbacks import copy_weights
 from pycox_dha._checks import check_count
 from pycox_dha._inputs import InputSpec
 from pycox_dha._labels import decode_labels, encode_labels
+from pycox_dha._net_files import describe, rebuild
 from pycox_dha._pycox import pycox
 from pycox_dha._ranks import default_device
 from pycox_dha._training import EpochScores
@@ -134,6 +135,32 @@ class NeuralState(pycox.models.base.SurvBase):  # type: ignore[name-defined]
         self._spec = spec
         self._set_learned(_net_files.to_numpy(state["learned"]))
         self.module.to(self.device).load_state_dict(_net_files.to_torch(state["weights"]))
+
+    def _stored(self) -> dict[str, Any]:
+        """Return the whole model for `save`."""
+        self._fitted_spec()
+        described = {"options": self._options(), "net": describe(self.net)}
+        return _net_files.to_numpy(self._state()) | described
+
+    @classmethod
+    def _from_stored(cls, stored: dict[str, Any], net: nn.Module | None = None) -> Self:
+        """Undo `_stored`, on the user's `net` if given."""
+        if net is None and stored["net"] is None:
+            raise ValueError(
+                "This model has a net of your own, whose code is not in the file. Build a net of "
+                "the same shape, and call `load(path, net=net)`."
+            )
+        with torch.random.fork_rng([]):
+            net = cls._rebuild(stored["net"]) if net is None else net
+        model = cls(net, **stored["options"])
+        model._load(stored, "The file")
+        return model
+
+    _rebuild = staticmethod(rebuild)
+
+    def _options(self) -> dict[str, Any]:
+        """Return the constructor's keywords."""
+        raise NotImplementedError
 
     def _load(self, stored: Any, source: Any, net: nn.Module | None = None) -> None:
         if not isinstance(stored, dict) or stored.get("model") != self._KIND:

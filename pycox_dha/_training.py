@@ -11,7 +11,7 @@ from torch import nn
 from torchtuples import callbacks as cb
 
 from pycox_dha._batches import Batch
-from pycox_dha._callbacks import Means, WeightAverage, finds_rate
+from pycox_dha._callbacks import Means, WeightAverage, finds_rate, is_loss
 from pycox_dha._ranks import Ranks
 
 if TYPE_CHECKING:
@@ -140,7 +140,8 @@ class Trainer:
                 means.add(scores, len(batch.fields), model._loss_mass(batch))
             result = means.result(self.ranks)
             if self._previous is not None:
-                result["loss"] += model.val_metrics.scores["loss"]["score"][-1]
+                for name in filter(is_loss, result):
+                    result[name] += model.val_metrics.scores[name]["score"][-1]
                 self._previous.load_state_dict(model.module.state_dict())
             elif model.gamma != 1:
                 self._previous = copy.deepcopy(model.module)

@@ -1,12 +1,13 @@
 """Nets for `DHA`."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from pycox_dha._checks import check_count
-from pycox_dha._layers import Features, ResizableLinear, SubjectDropout
+from pycox_dha._layers import ACTIVATIONS, Features, ResizableLinear, SubjectDropout
 
 __all__ = ["ConcatNet", "SequenceEncoder", "TwoTowerNet"]
 
@@ -118,10 +119,11 @@ class ConcatNet(_SplitNet):
         dropout: float = 0.2,
         n_quantiles: int | None = 8,
     ) -> None:
-        depth = check_count(depth, "depth")
+        check_count(depth, "depth")
         super().__init__(
             in_features, width, 0, depth, width, activation, layer_norm, dropout, n_quantiles
         )
+        self.arguments = _arguments(locals())
 
 
 class TwoTowerNet(_SplitNet):
@@ -149,7 +151,8 @@ class TwoTowerNet(_SplitNet):
         dropout: float = 0.2,
         n_quantiles: int | None = 8,
     ) -> None:
-        depth, time_width = check_count(depth, "depth"), check_count(time_width, "time_width")
+        check_count(depth, "depth")
+        check_count(time_width, "time_width")
         super().__init__(
             in_features,
             width,
@@ -161,6 +164,7 @@ class TwoTowerNet(_SplitNet):
             dropout,
             n_quantiles,
         )
+        self.arguments = _arguments(locals())
 
 
 class SequenceEncoder(nn.Module):
@@ -180,6 +184,7 @@ class SequenceEncoder(nn.Module):
     def __init__(self, in_features: int, width: int = 32, depth: int = 1) -> None:
         super().__init__()
         self.gru = nn.GRU(in_features, width, depth, batch_first=True)
+        self.arguments = _arguments(locals())
 
     def forward(
         self, histories: Tensor, lengths: Tensor | None = None, static: Tensor | None = None
@@ -209,3 +214,13 @@ class SequenceEncoder(nn.Module):
                 raise ValueError(f"lengths must be from 0 to the {histories.shape[1]} steps given.")
             last = states[torch.arange(len(states), device=states.device), lengths]
         return last if static is None else torch.cat([last, static.reshape(len(last), -1)], dim=1)
+
+
+def _arguments(given: dict[str, Any]) -> dict[str, Any] | None:
+    """Return a constructor's `locals()` as plain values, or None if it was given the user's code."""
+    arguments = {name: value for name, value in given.items() if name not in ("self", "__class__")}
+    if "activation" in arguments:
+        arguments["activation"] = getattr(given["activation"], "__name__", "")
+        if ACTIVATIONS.get(arguments["activation"]) is not given["activation"]:
+            return None
+    return arguments

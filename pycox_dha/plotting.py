@@ -23,6 +23,7 @@ __all__ = [
     "plot_weights",
 ]
 
+_EVEN_TIMES = 600
 _MOST_CURVES = 500
 _MOST_LEGEND_ENTRIES = 10
 _GUIDE: dict[str, Any] = {"color": "0.5", "linestyle": "--", "linewidth": 1, "zorder": 0}
@@ -93,9 +94,8 @@ def plot_hazard(
     **style: Any,
 ) -> Axes:
     """Draw each row's hazard under a DHA model. The parameters are as in `plot_survival`."""
-    source, times, labels = _subjects(model, X, times, labels)
-    hazard = _rate(source, "predict_hazard", times)
-    return _draw_curves(times, hazard, labels, "Hazard (events per unit of time)", ax, style)
+    rates = _rates("predict_hazard", model, X, times, labels)
+    return _draw_curves(*rates, "Hazard (events per unit of time)", ax, style)
 
 
 def plot_density(
@@ -108,9 +108,8 @@ def plot_density(
     **style: Any,
 ) -> Axes:
     """Draw each row's density under a DHA model. The parameters are as in `plot_survival`."""
-    source, times, labels = _subjects(model, X, times, labels)
-    density = _rate(source, "predict_density", times)
-    return _draw_curves(times, density, labels, "Density of the event time", ax, style)
+    rates = _rates("predict_density", model, X, times, labels)
+    return _draw_curves(*rates, "Density of the event time", ax, style)
 
 
 def plot_calibration(
@@ -309,16 +308,22 @@ def _default_times(source: Predictions) -> np.ndarray:
     own = own_times(source.model) if steps is None else steps.astype(float)
     if not len(own):
         raise ValueError("The model does not say how long its follow-up is. Give `times`.")
-    return np.union1d(np.linspace(0, own.max(), 600), np.quantile(own, np.linspace(0, 1, 200)))
+    return np.union1d(np.linspace(0, own.max(), _EVEN_TIMES), np.quantile(own, np.linspace(0, 1, 200)))
 
 
-def _rate(source: Predictions, method: str, times: np.ndarray) -> np.ndarray:
-    """Return a hazard or density with shape (times, subjects)."""
+def _rates(
+    method: str, model: Any, X: Any, asked: Any, labels: Sequence[Any] | None
+) -> tuple[np.ndarray, np.ndarray, Sequence[Any] | None]:
+    """Return times, a hazard or density with shape (times, subjects), and legend entries."""
+    source, times, labels = _subjects(model, X, asked, labels)
+    if asked is None:
+        # Events recorded at 0 make a spike too thin to see and tall enough to flatten the rest.
+        times = times[times >= times[-1] / _EVEN_TIMES]
     if not (hasattr(source.model, "predict_density") and hasattr(source.model, method)):
         raise TypeError(
             "Hazard and density curves need a DHA model. For other models use `plot_survival`."
         )
-    return as_numbers(getattr(source.model, method)(source.X, times=times), method).T
+    return times, as_numbers(getattr(source.model, method)(source.X, times=times), method).T, labels
 
 
 def _draw_curves(

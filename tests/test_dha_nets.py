@@ -139,8 +139,8 @@ def test_the_sequence_encoder_ignores_padding():
 
 
 def test_validation_never_splits_a_subject():
-    _, (_, events, _), ids = simulate.recurrent(200, 0)
-    folds = _batches.assign_folds(events, ids, 8, 0)
+    _, target, ids = simulate.recurrent(200, 0)
+    folds = _batches.assign_folds(Target(*target), ids, 8, 0)
     assert len(set(zip(ids, folds, strict=True))) == 200
     assert np.ptp(np.bincount(folds[np.unique(ids, return_index=True)[1]])) == 0
 

@@ -1,0 +1,173 @@
+"""The reweighted Cox models as a scikit-learn estimator."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pycox_dha._breslow import Baseline
+from pycox_dha._checks import check_count
+from pycox_dha._estimators._base import SurvivalEstimator
+from pycox_dha._table import TableEncoder
+from pycox_dha._target import Target
+from pycox_dha._weights import HarmonicWeights
+
+
+class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
+    """A Cox model, linear or DeepSurv, that attends to low-risk rows as much as to high-risk ones.
+
+    Parameters
+    ----------
+    hidden_layers
+        The width of each hidden layer. With none, the model is `HarmonicCoxFitter`'s, and
+        otherwise `HarmonicCoxPH`'s, which does not take delayed entry.
+    gamma, eps
+        The reweighting. ``gamma=1`` is none.
+    penalizer
+        The linear model's ridge penalty, as in lifelines. The default, ``0.01 / n``, only keeps
+        repeated columns and levels without events solvable.
+    random_state
+        Seeds the net.
+
+    Attributes
+    ----------
+    coef_ : Series
+        The linear model's log hazard ratios, per unit of each column of `X`.
+    unique_times_ : shape (t,)
+        The default times of predictions.
+    """
+
+    def __init__(
+        self,
+        hidden_layers: Sequence[int] = (),
+        *,
+        gamma: float = 10.0,
+        eps: float = 0.5,
+        penalizer: float | None = None,
+        random_state: Any = None,
+    ) -> None:
+        self.hidden_layers = hidden_layers
+        self.gamma = gamma
+        self.eps = eps
+        self.penalizer = penalizer
+        self.random_state = random_state
+
+    model_: Any  # the linear model's coefficients on the encoded columns, or a HarmonicCoxPH
+    baseline_: Baseline
+
+    @property
+    def unique_times_(self) -> np.ndarray:
+        return np.union1d(0, self.baseline_.times)
+
+    @property
+    def coef_(self) -> pd.Series:
+        if not isinstance(self.model_, np.ndarray):
+            raise AttributeError("A model with hidden layers has no coefficients.")
+        per_unit = self.model_.copy()
+        per_unit[: len(self.encoder_.numeric_)] *= self.encoder_.scaling_[2]
+        return pd.Series(per_unit, self.encoder_.get_feature_names_out(), name="coef")
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Return the log partial hazard: higher is riskier."""
+        return self._scores(self._matrix(X))
+
+    def predict_median(self, X: Any, conditional_after: Any = None) -> np.ndarray:
+        """Return the median time to an event, or `inf` if not within follow-up, shape (n,)."""
+        scores = self._scores(self._matrix(X, {"conditional_after": conditional_after}))
+        return self.baseline_.quantile(scores, 0.5, conditional_after)
+
+    def _scores(self, matrix: np.ndarray) -> np.ndarray:
+        if isinstance(self.model_, np.ndarray):
+            return matrix @ self.model_
+        return self.model_._scores(matrix)
+
+    def _new_encoder(self) -> TableEncoder:
+        return TableEncoder(dtype="float32" if np.size(self.hidden_layers) else "float64")
+
+    def _fit_model(
+        self,
+        encoder: TableEncoder,
+        frame: pd.DataFrame,
+        target: Target,
+        subjects: np.ndarray | None,
+        seed: int,
+    ) -> dict[str, Any]:
+        matrix = encoder.transform(frame)
+        if np.size(self.hidden_layers):
+            if self.penalizer:
+                raise ValueError(
+                    "penalizer is for the linear model. A net is stopped early instead."
+                )
+            model = _deep_surv(
+                matrix.shape[1], self.hidden_layers, seed, gamma=self.gamma, eps=self.eps
+            )
+            model.fit(matrix, target, verbose=False, groups=subjects)
+            return {"model_": model, "baseline_": model._baseline}
+        reweighting = HarmonicWeights(self.gamma, self.eps)
+        coefficients = self._coefficients(matrix, target)
+        scores, given = matrix @ coefficients, 1 if target.weights is None else target.weights
+        weights = reweighting.of_scores(scores, target.weights) * given
+        return {"model_": coefficients, "baseline_": Baseline.fit(target, scores, weights)}
+
+    def _coefficients(self, matrix: np.ndarray, target: Target) -> np.ndarray:
+        from pycox_dha._fitter import HarmonicCoxFitter
+
+        varies, n_events = np.ptp(matrix, axis=0) > 0, np.count_nonzero(target.events)
+        if self.penalizer is None and varies.sum() > n_events:
+            raise ValueError(
+                f"X encodes to {varies.sum()} columns, which {n_events} events cannot determine "
+                "(n_samples is too small). Set penalizer, such as 0.1, or use DHASurvivalAnalysis."
+            )
+        coefficients = np.zeros(len(varies))
+        if varies.any():
+            table = pd.DataFrame(matrix if varies.all() else matrix[:, varies], copy=False)
+            given = {name: v for name, v in target._asdict().items() if v is not None}
+            for name, values in given.items():
+                table[name] = values
+            columns = {f"{name}_col": name for name in ("entry", "weights") if name in given}
+            penalizer = 0.01 / len(matrix) if self.penalizer is None else self.penalizer
+            fitter = HarmonicCoxFitter(gamma=self.gamma, eps=self.eps, penalizer=penalizer)
+            coefficients[varies] = fitter.fit(table, "durations", "events", **columns).params_
+        return coefficients
+
+    def _cumulative_hazard(
+        self, matrix: np.ndarray, times: np.ndarray | None, options: dict[str, Any]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        at, scores = self.unique_times_ if times is None else times, self._scores(matrix)
+        return at, self.baseline_.cumulative_hazard(scores, at, warn=times is not None, **options)
+
+    def _model_state(self) -> dict[str, Any]:
+        if isinstance(self.model_, np.ndarray):
+            return {"coefficients": self.model_, "baseline": vars(self.baseline_)}
+        widths = [layer.out_features for layer in self.model_.net[:-1:3]]
+        return {"model": self.model_._stored(), "widths": widths}
+
+    def _set_model_state(self, state: dict[str, Any]) -> None:
+        if "coefficients" in state:
+            self.model_, self.baseline_ = state["coefficients"], Baseline(**state["baseline"])
+        else:
+            net = _deep_surv(len(self.encoder_.get_feature_names_out()), state["widths"], 0)
+            self.model_ = type(net)._from_stored(state["model"], net.net)
+            self.baseline_ = self.model_._baseline
+
+
+def _deep_surv(in_features: int, hidden_layers: Any, seed: int, **options: Any) -> Any:
+    import torch
+    from torch import nn
+
+    from pycox_dha._harmonic_cox_ph import HarmonicCoxPH
+    from pycox_dha._layers import SubjectDropout
+    from pycox_dha._training import seeded
+
+    sizes = [
+        in_features,
+        *(check_count(w, "Each of hidden_layers") for w in np.ravel(hidden_layers)),
+    ]
+    with seeded(seed, torch.device("cpu")):
+        layers: list[nn.Module] = []
+        for size, following in itertools.pairwise(sizes):
+            layers += [nn.Linear(size, following), nn.SiLU(), SubjectDropout(0.1)]
+        net = nn.Sequential(*layers, nn.Linear(sizes[-1], 1, bias=False))
+    return HarmonicCoxPH(net, distributed=False, random_state=seed, **options)
