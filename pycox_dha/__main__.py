@@ -154,7 +154,7 @@ def _hold_out(
     table.to_csv(args.output / "scores.csv", index=False)
     _stacked(calibrations).to_csv(args.output / "calibration.csv", index=False)
     _save(plotting.plot_calibration(calibrations), args.output / "calibration.png")
-    shown = test[:: max(len(test) // 5, 1)][:5]
+    shown = test[len(test) // 10 :: max(len(test) // 5, 1)][:5]
     few, labels = X.iloc[shown], [f"Row {position}" for position in shown]
     for name, model in models.items():
         _save(

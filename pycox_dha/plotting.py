@@ -308,7 +308,9 @@ def _default_times(source: Predictions) -> np.ndarray:
     own = own_times(source.model) if steps is None else steps.astype(float)
     if not len(own):
         raise ValueError("The model does not say how long its follow-up is. Give `times`.")
-    return np.union1d(np.linspace(0, own.max(), _EVEN_TIMES), np.quantile(own, np.linspace(0, 1, 200)))
+    return np.union1d(
+        np.linspace(0, own.max(), _EVEN_TIMES), np.quantile(own, np.linspace(0, 1, 200))
+    )
 
 
 def _rates(

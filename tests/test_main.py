@@ -78,6 +78,7 @@ def test_a_pycox_set_is_read_with_its_own_column_names(pycox_cache):
         (["--dataset", "rows.csv", "--event", "churn"], "'churn' is missing"),
         (["--dataset", "rows.csv", "--duration", "=1+1"], "=1+1 is negative"),
         (["--dataset", "rows.csv", "--output", "rows.csv"], "exists"),
+        (["--dataset", "named.csv"], "looks like an id"),
         (["--models", "svm"], "invalid choice"),
         (["--folds", "1"], "at least 2"),
     ],
@@ -85,6 +86,7 @@ def test_a_pycox_set_is_read_with_its_own_column_names(pycox_cache):
 def test_mistakes_end_with_a_message(arguments, message, rows, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     rows.to_csv("rows.csv", index=False)
+    rows.assign(name=[f"person {i}" for i in rows.index]).to_csv("named.csv", index=False)
     with pytest.raises(SystemExit) as stop:
         main(arguments)
     assert stop.value.code

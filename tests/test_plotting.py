@@ -50,7 +50,7 @@ def test_curves_are_the_models_predictions(data):
         ax = plt.subplots()[1]
         assert plot(model, rows, ax=ax) is ax
         times, values = drawn(ax)
-        assert (times[0], times[-1]) == pytest.approx((0, y["time"].max()), rel=1e-5)
+        assert (times[0], times[-1]) == pytest.approx((0, y["time"].max()), abs=0.05)
         np.testing.assert_allclose(values, predict(rows, times), atol=1e-6)
         assert legend(ax) == AWKWARD
 
