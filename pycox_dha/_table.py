@@ -21,8 +21,10 @@ _MIN_LEVEL_ROWS = 5
 _MISSING, _RARE = "\0missing", "\0rare"
 _NUMBER_KINDS = ("integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty")
 _DATE_KINDS = ("datetime64", "datetime", "date", "time", "period")
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DATE_TEXT = (
-    r"\s*(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ]?(?:[-/.]\d\d?[-/.]|[A-Za-z]{3,9}[-/ ]?)\d{2,4})\b"
+    r"\s*(?:\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{2,4}"  # 2020-01-31, 31/1/20
+    rf"|\d\d?[- /]?{_MONTH}[- /]?\d{{2,4}}|{_MONTH}\.? \d\d?,? \d{{4}})"  # 31jan2020, Jan 31, 2020
 )
 
 
@@ -77,14 +79,14 @@ class TableEncoder(TransformerMixin, BaseEstimator):
             self.scaling_ = np.stack([medians, medians + scaler.mean_, varies / scaler.scale_])
         return self
 
-    def transform(self, X: Any) -> np.ndarray:
+    def transform(self, X: Any, owner: str = "the model") -> np.ndarray:
         """Return the matrix, shape (n, features). A DataFrame is matched by column name."""
         frame = as_frame(X)
         if self.named_ and isinstance(X, pd.DataFrame):
             frame = select_columns(frame, self.columns_)
         elif frame.shape[1] != len(self.columns_):
             raise ValueError(
-                f"X has {frame.shape[1]} features, but the model is expecting "
+                f"X has {frame.shape[1]} features, but {owner} is expecting "
                 f"{len(self.columns_)} features as input."
             )
         median, mean, factor = self.scaling_
@@ -161,7 +163,7 @@ class TableEncoder(TransformerMixin, BaseEstimator):
         shares = np.bincount(dummy, counts[seen]) / len(codes)
         rows = np.vstack([np.eye(len(shares)) - shares, np.zeros_like(shares)])
         # The second of two levels says all that the first does.
-        first = int(self.drop_first or len(shares) <= 2)
+        first = int(len(shares) == 2 or (self.drop_first and len(shares) > 2))
         return {
             "known": dict(zip(levels[seen], dummy.tolist(), strict=True)),
             "rows": rows[:, first:],
@@ -230,7 +232,7 @@ def _refuse_misleading_text(column: pd.Series, levels: pd.Series) -> None:
     if levels.empty:
         return
     name, example = column.name, listed(levels[:3])
-    if len(levels) > 1 and levels.str.match(_DATE_TEXT).mean() > 0.8:
+    if len(levels) > 1 and levels.str.match(_DATE_TEXT, case=False).mean() > 0.8:
         raise TypeError(_date_message(name))
     declared = isinstance(column.dtype, pd.CategoricalDtype)
     numbers = pd.to_numeric(levels.str.replace(",", "").str.strip("%$€£ "), errors="coerce")

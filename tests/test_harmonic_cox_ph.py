@@ -42,7 +42,7 @@ def test_early_stopping_keeps_the_low_risk_gain(callbacks):
 
 
 def test_without_reweighting_it_predicts_as_pycox_does():
-    target = (TARGET[0].round().astype("float32"), TARGET[1].astype("float32"))
+    target = (TARGET[0].round(1).astype("float32"), TARGET[1].astype("float32"))
     model = linear(gamma=1)
     model.fit(X, target, epochs=2, verbose=False)
     host = CoxPH(model.net)

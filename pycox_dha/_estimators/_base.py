@@ -115,7 +115,7 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
     def _matrix(self, X: Any, options: dict[str, Any] | None = None) -> np.ndarray:
         check_is_fitted(self, "encoder_")
         check_aligned(X, *(options or {}).values())
-        return self.encoder_.transform(X)
+        return self.encoder_.transform(X, type(self).__name__)
 
     def _curves(
         self, X: Any, times: Any, return_array: bool, options: dict[str, Any], survival: bool

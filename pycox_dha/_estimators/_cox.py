@@ -12,7 +12,8 @@ from pycox_dha._checks import check_count
 from pycox_dha._estimators._base import SurvivalEstimator
 from pycox_dha._table import TableEncoder
 from pycox_dha._target import Target
-from pycox_dha._weights import HarmonicWeights
+
+_ROLES = ("duration_col", "event_col", "entry_col", "weights_col", "cluster_col")
 
 
 class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
@@ -105,32 +106,35 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
             )
             model.fit(matrix, target, verbose=False, groups=subjects)
             return {"model_": model, "baseline_": model._baseline}
-        reweighting = HarmonicWeights(self.gamma, self.eps)
-        coefficients = self._coefficients(matrix, target)
-        scores, given = matrix @ coefficients, 1 if target.weights is None else target.weights
-        weights = reweighting.of_scores(scores, target.weights) * given
-        return {"model_": coefficients, "baseline_": Baseline.fit(target, scores, weights)}
+        coefficients, baseline = self._linear(matrix, target, subjects)
+        return {"model_": coefficients, "baseline_": baseline}
 
-    def _coefficients(self, matrix: np.ndarray, target: Target) -> np.ndarray:
+    def _linear(
+        self, matrix: np.ndarray, target: Target, subjects: np.ndarray | None
+    ) -> tuple[np.ndarray, Baseline]:
         from pycox_dha._fitter import HarmonicCoxFitter
 
         varies, n_events = np.ptp(matrix, axis=0) > 0, np.count_nonzero(target.events)
         if self.penalizer is None and varies.sum() > n_events:
             raise ValueError(
-                f"X encodes to {varies.sum()} columns, which {n_events} events cannot determine "
-                "(n_samples is too small). Set penalizer, such as 0.1, or use DHASurvivalAnalysis."
+                f"X encodes to {varies.sum()} columns, which {n_events} events cannot determine. "
+                "Set penalizer, such as 0.1, or use DHASurvivalAnalysis."
             )
         coefficients = np.zeros(len(varies))
-        if varies.any():
-            table = pd.DataFrame(matrix if varies.all() else matrix[:, varies], copy=False)
-            given = {name: v for name, v in target._asdict().items() if v is not None}
-            for name, values in given.items():
-                table[name] = values
-            columns = {f"{name}_col": name for name in ("entry", "weights") if name in given}
-            penalizer = 0.01 / len(matrix) if self.penalizer is None else self.penalizer
-            fitter = HarmonicCoxFitter(gamma=self.gamma, eps=self.eps, penalizer=penalizer)
-            coefficients[varies] = fitter.fit(table, "durations", "events", **columns).params_
-        return coefficients
+        if not varies.any():
+            return coefficients, Baseline.fit(target, matrix @ coefficients, target.weights)
+        table = pd.DataFrame(matrix if varies.all() else matrix[:, varies], copy=False)
+        roles = dict(zip(_ROLES, (*target, subjects), strict=True))
+        roles = {role: values for role, values in roles.items() if values is not None}
+        for role, values in roles.items():
+            table[role] = values
+        n_subjects = len(matrix) if subjects is None else subjects.max() + 1
+        penalizer = 0.01 / n_subjects if self.penalizer is None else self.penalizer
+        fitter = HarmonicCoxFitter(gamma=self.gamma, eps=self.eps, penalizer=penalizer)
+        estimate = fitter.fit(table, **{role: role for role in roles})._fit.estimate
+        coefficients[varies], baseline = estimate.params, estimate.baseline(0)
+        at_zero = np.exp(-estimate.means @ estimate.params)
+        return coefficients, Baseline(baseline.times, baseline.cumulative * at_zero)
 
     def _cumulative_hazard(
         self, matrix: np.ndarray, times: np.ndarray | None, options: dict[str, Any]

@@ -134,7 +134,7 @@ def _outcome_residuals(fit: Fit, df: pd.DataFrame, kind: str) -> pd.DataFrame:
     target = Sample.read(df, roles, need_events=False).target
     expected = np.exp(log_risks(fit, df))
     entry = np.zeros(len(df)) if target.entry is None else target.entry
-    for baseline, rows in by_stratum(fit, df):
+    for baseline, rows in by_stratum(fit, df, predictive=False):
         expected[rows] *= baseline.at(target.durations[rows]) - baseline.spent(entry[rows])
     values = target.events - expected
     if kind == "deviance":

@@ -25,8 +25,8 @@ class Estimate:
     variance : shape (p, p)
     held : shape (k,)
         The positions of the coefficients that have no finite estimate.
-    times, cumulative, bounds
-        The baselines of all strata, laid out as in `RiskSets`.
+    times, cumulative, predictive, bounds
+        The baselines of all strata, laid out as in `RiskSets`: Breslow's, and that of predictions.
     history : shape (n_iterations, 3)
     variance_units
         What the sandwich takes as independent, or None for the model-based variance.
@@ -41,6 +41,7 @@ class Estimate:
     held: np.ndarray
     times: np.ndarray
     cumulative: np.ndarray
+    predictive: np.ndarray
     bounds: np.ndarray
     history: np.ndarray
     gamma: float
@@ -65,6 +66,7 @@ class Estimate:
         scores += (equation.stratum_means @ point.coef)[sample.strata]
         weights = given * point.weights
         per_subject = sample.by_subject(weights)
+        cumulative, predictive = breslow(sets, scores, weights)
         return cls(
             params=point.coef / equation.scales,
             means=equation.means,
@@ -72,7 +74,8 @@ class Estimate:
             variance=_variance(point, sandwich) / np.outer(equation.scales, equation.scales),
             held=np.flatnonzero(equation.held),
             times=sets.times,
-            cumulative=breslow(sets, scores, weights),
+            cumulative=cumulative,
+            predictive=predictive,
             bounds=sets.bounds,
             history=np.array(history, float),
             gamma=float(point.harmonic.gamma),
@@ -94,10 +97,12 @@ class Estimate:
             self.lazy_concordance = self.lazy_concordance()
         return self.lazy_concordance
 
-    def baseline(self, stratum: int) -> Baseline:
+    def baseline(self, stratum: int, predictive: bool = True) -> Baseline:
         """Return the baseline of one stratum."""
         span = slice(*self.bounds[stratum : stratum + 2])
-        return Baseline(self.times[span], self.cumulative[span])
+        return Baseline(
+            self.times[span], (self.predictive if predictive else self.cumulative)[span]
+        )
 
     def __getstate__(self) -> dict:
         """Keep the training outcomes and scores out of pickles."""

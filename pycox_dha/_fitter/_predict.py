@@ -44,7 +44,9 @@ def log_risks(fit: Fit, df: pd.DataFrame) -> np.ndarray:
     return np.vecdot(X, fit.estimate.params)
 
 
-def by_stratum(fit: Fit, df: pd.DataFrame) -> Iterator[tuple[Baseline, np.ndarray]]:
+def by_stratum(
+    fit: Fit, df: pd.DataFrame, predictive: bool = True
+) -> Iterator[tuple[Baseline, np.ndarray]]:
     """Yield the baseline of each stratum in `df`, with the positions of its rows."""
     codes, labels = group_codes(df, fit.roles.strata)
     if unknown := [label for label in labels if label not in fit.stratum_codes]:
@@ -54,7 +56,7 @@ def by_stratum(fit: Fit, df: pd.DataFrame) -> Iterator[tuple[Baseline, np.ndarra
         )
     groups = np.split(np.argsort(codes, kind="stable"), np.bincount(codes).cumsum()[:-1])
     for label, rows in zip(labels, groups, strict=False):
-        yield fit.estimate.baseline(fit.stratum_codes[label]), rows
+        yield fit.estimate.baseline(fit.stratum_codes[label], predictive), rows
 
 
 def curves(fit: Fit, X: Any, times: Any, conditional_after: Any, survival: bool) -> pd.DataFrame:
@@ -86,7 +88,9 @@ def baseline_table(fit: Fit, name: str) -> pd.DataFrame:
     """Return the cumulative baseline hazard at every training time, with a column a stratum."""
     times, labels = np.unique(fit.estimate.times), fit.stratum_labels
     check_prediction_size(len(labels), len(times))
-    table = np.column_stack([fit.estimate.baseline(code).at(times) for code in range(len(labels))])
+    table = np.column_stack(
+        [fit.estimate.baseline(code, False).at(times) for code in range(len(labels))]
+    )
     columns = pd.Index(labels if fit.roles.strata else [name], tupleize_cols=False)
     return pd.DataFrame(table, index=times, columns=columns)
 

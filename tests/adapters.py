@@ -1,0 +1,116 @@
+"""Every public model behind one interface, for the tests that hold for all of them."""
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import nn
+
+from pycox_dha import (
+    DHA,
+    DHASurvivalAnalysis,
+    HarmonicCoxFitter,
+    HarmonicCoxPH,
+    HarmonicCoxSurvivalAnalysis,
+    Target,
+)
+from pycox_dha.nets import TwoTowerNet
+
+
+def outcome_frame(durations, events, entry):
+    columns = {"duration": durations, "event": events} | ({} if entry is None else {"entry": entry})
+    return pd.DataFrame({name: np.ravel(values) for name, values in columns.items()})
+
+
+class Adapter:
+    is_dha = imputes = needs_full_rank = False
+    scales = True
+    noise = 0.04  # mean difference in survival between seeds
+
+    def __init__(self, n_columns=3, **options):
+        self.model = self.build(n_columns, **options)
+
+    def survival(self, x, times, **options):
+        """Subject x time."""
+        output = self.raw_survival(x, times, **options)
+        return output.to_numpy().T if isinstance(output, pd.DataFrame) else output
+
+    def median(self, x):
+        return np.asarray(self.model.predict_median(x))
+
+
+class Pycox(Adapter):
+    scales = False
+
+    def fit(self, x, durations, events, entry=None):
+        self.model.fit(x, Target(durations, events, entry), verbose=False)
+        return self
+
+    def raw_survival(self, x, times, **options):
+        return self.model.predict_surv_df(x, times=times, **options)
+
+
+class PycoxDHA(Pycox):
+    is_dha = True
+
+    def build(self, n_columns, **options):
+        return DHA(TwoTowerNet(n_columns), random_state=0, **options)
+
+
+class PycoxCox(Pycox):
+    def build(self, n_columns, **options):
+        net = nn.Linear(n_columns, 1, bias=False)
+        nn.init.zeros_(net.weight)
+        return HarmonicCoxPH(net, torch.optim.Adam(net.parameters(), 0.01), random_state=0, **options)
+
+    def median(self, x):
+        curves = self.model.predict_surv_df(x)
+        return (curves <= 0.5).idxmax().where(curves.min() <= 0.5, np.inf)
+
+
+class Lifelines(Adapter):
+    needs_full_rank, noise = True, 1e-8
+
+    def build(self, n_columns, **options):
+        return HarmonicCoxFitter(**options)
+
+    def fit(self, x, durations, events, entry=None):
+        outcome = outcome_frame(durations, events, entry)
+        df = x.assign(**{name: values.to_numpy() for name, values in outcome.items()})
+        self.model.fit(df, entry_col=None if entry is None else "entry")
+        return self
+
+    def raw_survival(self, x, times, **options):
+        return self.model.predict_survival_function(x, times=times, **options)
+
+
+class Estimator(Adapter):
+    imputes = True
+
+    def fit(self, x, durations, events, entry=None):
+        self.model.fit(x, outcome_frame(durations, events, entry).set_axis(x.index))
+        return self
+
+    def raw_survival(self, x, times, **options):
+        return self.model.predict_survival_function(x, times=times, return_array=True, **options)
+
+
+class EstimatorDHA(Estimator):
+    is_dha = True
+
+    def build(self, n_columns, **options):
+        return DHASurvivalAnalysis(random_state=0, **options)
+
+
+class EstimatorLinear(Estimator):
+    noise = 1e-8
+
+    def build(self, n_columns, **options):
+        return HarmonicCoxSurvivalAnalysis(**options)
+
+
+class EstimatorDeepSurv(Estimator):
+    def build(self, n_columns, **options):
+        return HarmonicCoxSurvivalAnalysis((16,), random_state=0, **options)
+
+
+ADAPTERS = [PycoxDHA, PycoxCox, Lifelines, EstimatorDHA, EstimatorLinear, EstimatorDeepSurv]
