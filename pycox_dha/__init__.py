@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pycox_dha import datasets, evaluation, losses, nets, plotting
-    from pycox_dha._checks import ExtrapolationWarning
-    from pycox_dha._dha import DHA
+    from pycox_dha._data.checks import ExtrapolationWarning
+    from pycox_dha._data.target import Target
     from pycox_dha._estimators import DHASurvivalAnalysis, HarmonicCoxSurvivalAnalysis
     from pycox_dha._eval_surv import EvalSurv
     from pycox_dha._fitter import HarmonicCoxFitter
-    from pycox_dha._harmonic_cox_ph import HarmonicCoxPH
+    from pycox_dha._neural.dha import DHA
+    from pycox_dha._neural.harmonic_cox_ph import HarmonicCoxPH
     from pycox_dha._storage import load, save
-    from pycox_dha._target import Target
 
 __all__ = [
     "DHA",
@@ -34,14 +34,14 @@ __all__ = [
 
 # Names load on first use, so that a lifelines user does not wait for torch.
 _HOMES = {
-    "DHA": "_dha",
+    "DHA": "_neural.dha",
     "DHASurvivalAnalysis": "_estimators",
     "EvalSurv": "_eval_surv",
-    "ExtrapolationWarning": "_checks",
+    "ExtrapolationWarning": "_data.checks",
     "HarmonicCoxFitter": "_fitter",
-    "HarmonicCoxPH": "_harmonic_cox_ph",
+    "HarmonicCoxPH": "_neural.harmonic_cox_ph",
     "HarmonicCoxSurvivalAnalysis": "_estimators",
-    "Target": "_target",
+    "Target": "_data.target",
     "load": "_storage",
     "save": "_storage",
 }

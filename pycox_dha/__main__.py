@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 import pycox_dha
-from pycox_dha._checks import select_columns
-from pycox_dha._target import Target, as_target, subject_codes
+from pycox_dha._data.checks import select_columns
+from pycox_dha._data.target import Target, as_target, subject_codes
 
 EMBEDDED = "embedded"
 PYCOX_SETS = (

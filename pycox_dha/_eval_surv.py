@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 from scipy.integrate import simpson
 
-from pycox_dha._checks import as_times, as_vector, check_aligned, listed, refuse_rows, warn
-from pycox_dha._concordance import (
+from pycox_dha._data.checks import as_times, as_vector, check_aligned, listed, refuse_rows, warn
+from pycox_dha._data.target import Target, as_target
+from pycox_dha._maths.concordance import (
     Pairs,
     curve_pairs,
     first_distinct_step,
@@ -16,7 +17,6 @@ from pycox_dha._concordance import (
     same_time_pairs,
 )
 from pycox_dha._pycox import pycox
-from pycox_dha._target import Target, as_target
 from pycox_dha.evaluation._marginal import censoring_curve
 from pycox_dha.evaluation._tables import frame_values, is_one_curve
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from pycox_dha._checks import check_count
-from pycox_dha._weights import HarmonicWeights
+from pycox_dha._data.checks import check_count
+from pycox_dha._maths.weights import HarmonicWeights
 
 __all__ = ["DHALoss", "HarmonicCoxPHLoss"]
 

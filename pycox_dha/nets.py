@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pycox_dha._checks import check_count
-from pycox_dha._layers import ACTIVATIONS, Features, ResizableLinear, SubjectDropout
+from pycox_dha._data.checks import check_count
+from pycox_dha._torch.layers import ACTIVATIONS, Features, ResizableLinear, SubjectDropout
 
 __all__ = ["ConcatNet", "SequenceEncoder", "TwoTowerNet"]
 
@@ -217,7 +217,7 @@ class SequenceEncoder(nn.Module):
 
 
 def _arguments(given: dict[str, Any]) -> dict[str, Any] | None:
-    """Return a constructor's `locals()` as plain values, or None if it was given the user's code."""
+    """Return a constructor's `locals()` as plain values, or None if they hold the user's code."""
     arguments = {name: value for name, value in given.items() if name not in ("self", "__class__")}
     if "activation" in arguments:
         arguments["activation"] = getattr(given["activation"], "__name__", "")

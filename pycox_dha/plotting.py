@@ -9,7 +9,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from pycox_dha._checks import as_numbers, as_times, as_vector, listed, select_columns
+from pycox_dha._data.checks import as_numbers, as_times, as_vector, listed, select_columns
 from pycox_dha.evaluation._predictions import Predictions, own_times
 
 __all__ = [

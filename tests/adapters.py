@@ -60,7 +60,9 @@ class PycoxCox(Pycox):
     def build(self, n_columns, **options):
         net = nn.Linear(n_columns, 1, bias=False)
         nn.init.zeros_(net.weight)
-        return HarmonicCoxPH(net, torch.optim.Adam(net.parameters(), 0.01), random_state=0, **options)
+        return HarmonicCoxPH(
+            net, torch.optim.Adam(net.parameters(), 0.01), random_state=0, **options
+        )
 
     def median(self, x):
         curves = self.model.predict_surv_df(x)

@@ -3,8 +3,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from pycox_dha import ExtrapolationWarning
-from pycox_dha._breslow import Baseline
-from pycox_dha._target import Target
+from pycox_dha._data.target import Target, as_target
+from pycox_dha._maths.breslow import Baseline
 
 STEPS = Baseline(np.array([1.0, 2, 4, 5]), np.array([0.1, 0.1, 0.6, 1.0]))
 SCORES = np.log([1.0, 2.0])
@@ -61,3 +61,17 @@ def test_restricted_mean_is_the_area_under_the_steps():
     area = 1 + 3 * np.exp(-0.1 * risk) + np.exp(-0.6 * risk)
     assert_allclose(STEPS.restricted_mean(np.log(risk)), area)
     assert_allclose(STEPS.restricted_mean(SCORES, [3, 5]), [1 + np.exp(-0.5), 0])
+
+
+def test_when_half_die_at_once_half_are_predicted_to_survive():
+    target = as_target((np.repeat([1, 2, 2], [50, 10, 40]), np.repeat([1, 1, 0], [50, 10, 40])))
+    baseline = Baseline.fit(target, np.zeros(100), None)
+    np.testing.assert_allclose(np.exp(-baseline.cumulative), [0.5, 0.4])
+
+
+def test_coarse_times_give_each_risk_its_own_share_of_survivors():
+    # Hazards of log 2 and log 4 leave a half and a quarter.
+    events = np.repeat([1, 0, 1, 0], [50, 50, 75, 25])
+    scores = np.repeat(np.log([1, 2]), 100)
+    baseline = Baseline.fit(as_target((np.ones(200), events)), scores, None)
+    np.testing.assert_allclose(baseline.cumulative, [np.log(2)])

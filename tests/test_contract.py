@@ -4,17 +4,16 @@ import copy
 import pickle
 import random
 
-
 import numpy as np
 import pandas as pd
 import pytest
+import simulate
 import torch
+from adapters import ADAPTERS
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from lifelines import KaplanMeierFitter
 
-import simulate
-from adapters import ADAPTERS
 from pycox_dha import ExtrapolationWarning
 
 ARRAY, (DURATIONS, EVENTS) = simulate.exponential(300)
@@ -51,12 +50,15 @@ def test_other_dtypes_and_shapes_give_the_same_fit(kind, expected):
     np.testing.assert_allclose(model.survival(X, TIMES), expected, atol=1e-9)
 
 
-def test_the_same_seed_gives_the_same_fit_and_touches_nothing(kind, expected, tmp_path, monkeypatch):
+def test_the_same_seed_gives_the_same_fit_and_touches_nothing(
+    kind, expected, tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     model, data = kind(), (X.copy(), pd.Series(DURATIONS, copy=True), EVENTS.astype(float))
 
     def global_states():
-        return pickle.dumps((np.random.get_state(), random.getstate(), torch.get_rng_state().numpy()))  # noqa: NPY002
+        _, keys, position, *_ = np.random.get_state()  # noqa: NPY002
+        return keys.tolist(), position, random.getstate(), torch.get_rng_state().tolist()
 
     before, modified = global_states(), tmp_path.stat().st_mtime_ns
     np.testing.assert_array_equal(model.fit(*data).survival(data[0], TIMES), expected)
@@ -77,7 +79,11 @@ def test_covariates_in_other_units_and_origins(kind, expected):
     if not kind.scales:
         pytest.skip("takes covariates that are already scaled")
     x = X.astype(float) * [1e-6, 1e6, 1] + [0, 0, 1e9]
-    np.testing.assert_allclose(kind().fit(x, DURATIONS, EVENTS).survival(x, TIMES), expected, atol=max(kind.noise / 40, 1e-7))
+    np.testing.assert_allclose(
+        kind().fit(x, DURATIONS, EVENTS).survival(x, TIMES),
+        expected,
+        atol=max(kind.noise / 40, 1e-7),
+    )
 
 
 @settings(max_examples=2)
@@ -111,7 +117,9 @@ def test_labelled_output_keeps_the_inputs_order_and_labels(fitted):
     output = fitted.raw_survival(x, TIMES)
     if isinstance(output, pd.DataFrame):
         assert list(output.columns) == ["b", "a", "b"]
-    np.testing.assert_allclose(fitted.survival(x, TIMES), fitted.survival(X, TIMES)[[5, 1, 3]], atol=1e-6)
+    np.testing.assert_allclose(
+        fitted.survival(x, TIMES), fitted.survival(X, TIMES)[[5, 1, 3]], atol=1e-6
+    )
 
 
 def test_a_single_row_is_as_in_a_batch(fitted, expected):
@@ -132,7 +140,9 @@ def test_conditional_survival_is_a_ratio(fitted, expected):
 
 
 def test_a_time_past_the_follow_up_warns_with_the_rule(fitted, expected):
-    with pytest.warns(ExtrapolationWarning, match="past the longest training follow-up.*(held|flat)"):
+    with pytest.warns(
+        ExtrapolationWarning, match="past the longest training follow-up.*(held|flat)"
+    ):
         assert (fitted.survival(X, 1000) <= expected).all()
 
 
@@ -143,12 +153,20 @@ def test_durations_of_zero(kind):
     assert at_zero == 1 or not kind.is_dha
 
 
-def test_a_few_whole_numbers_follow_kaplan_meier(kind):
+@pytest.mark.parametrize("interval", [2, 6])
+def test_a_few_whole_numbers_follow_kaplan_meier(kind, interval):
     x, (durations, events) = simulate.exponential(2000)
-    durations = np.ceil(durations / 6).clip(max=4).astype("int64")
-    survival = kind(gamma=1).fit(pd.DataFrame(x), durations, events).survival(pd.DataFrame(x), [1, 2, 3, 4])
+    durations = np.ceil(durations / interval).astype("int64")
+    durations, events = durations.clip(max=4), events * (durations <= 4)
+    survival = (
+        kind(gamma=1)
+        .fit(pd.DataFrame(x), durations, events)
+        .survival(pd.DataFrame(x), [1, 2, 3, 4])
+    )
     km = KaplanMeierFitter().fit(durations, events).predict([1, 2, 3, 4])
-    np.testing.assert_allclose(survival.mean(axis=0), km, atol=0.02)
+    # When nearly half die at once, a partial likelihood also shrinks the effects.
+    tolerance = 0.02 if kind.is_dha or interval == 2 else 0.035
+    np.testing.assert_allclose(survival.mean(axis=0), km, atol=tolerance)
 
 
 def test_rare_events_and_an_endless_median(kind):
@@ -189,7 +207,9 @@ def test_columns_that_say_nothing(kind, expected):
         (X.assign(dose=pd.date_range("2020", periods=300)), DURATIONS, EVENTS, "dose"),
     ],
 )
-def test_bad_input_is_refused_and_leaves_the_earlier_fit(fitted, expected, x, durations, events, message):
+def test_bad_input_is_refused_and_leaves_the_earlier_fit(
+    fitted, expected, x, durations, events, message
+):
     model = copy.deepcopy(fitted)
     with pytest.raises(REFUSAL, match=message):
         model.fit(x, durations, events)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import simulate
 import torch
 import torchtuples as tt
 from pycox.models import CoxTime
@@ -9,8 +10,8 @@ from pycox.models.base import SurvBase
 from pycox.models.cox_time import MixedInputMLPCoxTime, MLPVanillaCoxTime
 from torch import nn
 
-import simulate
-from pycox_dha import DHA, Target, _batches
+from pycox_dha import DHA, Target
+from pycox_dha._torch import batches as _batches
 from pycox_dha.nets import ConcatNet, SequenceEncoder, TwoTowerNet
 
 X, TARGET = simulate.exponential()

@@ -1,13 +1,13 @@
 import numpy as np
 import pandas as pd
 import pytest
+import simulate
 import torch
 import torchtuples as tt
 from scipy.integrate import cumulative_trapezoid
 from sklearn.exceptions import NotFittedError
 from torch.utils.data import DataLoader, TensorDataset
 
-import simulate
 from pycox_dha import DHA, EvalSurv, ExtrapolationWarning, Target
 from pycox_dha.nets import TwoTowerNet
 
@@ -107,8 +107,10 @@ def test_conditioning_on_each_rows_own_time(model):
 
 def test_past_the_follow_up_the_hazard_is_held_with_a_warning(model):
     end = model.duration_index[-1]
+    with pytest.warns(ExtrapolationWarning):
+        cif = model.predict_cif(FEW, 2 * end)
     with pytest.warns(ExtrapolationWarning, match="held at its value") as caught:
-        late, cif = model.predict_cumulative_hazard(FEW, [end, 2 * end]), model.predict_cif(FEW, 2 * end)  # fmt: skip
+        late = model.predict_cumulative_hazard(FEW, [end, 2 * end])
     assert caught[0].filename == __file__
     np.testing.assert_allclose(np.diff(late), end * model.predict_hazard(FEW, end), rtol=1e-5)
     np.testing.assert_allclose(cif.sum(axis=0)[0], -np.expm1(-late[:, 1]))

@@ -2,15 +2,15 @@
 
 import numpy as np
 import pytest
+import simulate
 import torch
 from scipy.stats import norm
 from sklearn.datasets import load_digits
 from torch import nn
 
-import simulate
 from pycox_dha import DHA, Target
-from pycox_dha._concordance import harrell
-from pycox_dha._target import as_target
+from pycox_dha._data.target import as_target
+from pycox_dha._maths.concordance import harrell
 from pycox_dha.nets import ConcatNet, SequenceEncoder, TwoTowerNet
 
 

@@ -6,10 +6,10 @@ import sys
 
 import numpy as np
 import pytest
+import simulate
 import torch
 import torchtuples as tt
 
-import simulate
 from pycox_dha import DHA, HarmonicCoxPH, Target
 from pycox_dha.nets import TwoTowerNet
 
@@ -53,9 +53,16 @@ def launched(tmp_path_factory):
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     done = subprocess.run(
         [*command, *loopback, __file__, folder],
-        env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
-        capture_output=True, text=True, timeout=280, check=False,
-    )  # fmt: skip
+        env=os.environ
+        | {
+            "OMP_NUM_THREADS": "1",
+            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        },
+        capture_output=True,
+        text=True,
+        timeout=280,
+        check=False,
+    )
     assert done.returncode == 0, done.stderr
     return [torch.load(folder / f"{rank}.pt") for rank in range(2)], done.stdout
 

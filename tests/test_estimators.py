@@ -3,6 +3,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+import simulate
 import sklearn
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
@@ -22,8 +23,8 @@ from sksurv.metrics import (
 from sksurv.nonparametric import cumulative_incidence_competing_risks
 from sksurv.util import Surv
 
-import simulate
-from pycox_dha import DHASurvivalAnalysis, HarmonicCoxFitter, HarmonicCoxSurvivalAnalysis, _ensemble
+from pycox_dha import DHASurvivalAnalysis, HarmonicCoxFitter, HarmonicCoxSurvivalAnalysis
+from pycox_dha._neural import ensemble as _ensemble
 
 ARRAY, (DURATIONS, EVENTS) = simulate.exponential(400)
 Y = Surv.from_arrays(EVENTS, DURATIONS, "dead", "days")
@@ -65,7 +66,9 @@ def test_callables_arrays_risks_and_medians_agree(fitted):
     np.testing.assert_allclose(fitted.predict_risk(rows, 3), 1 - table[:, 0])
     given = fitted.predict_risk(rows, 4.7, conditional_after=3)
     np.testing.assert_allclose(given, 1 - table[:, 1] / table[:, 0], atol=1e-6)
-    at_median = [f(t) for f, t in zip(functions, fitted.predict_median(rows), strict=True) if t < 30]
+    at_median = [
+        f(t) for f, t in zip(functions, fitted.predict_median(rows), strict=True) if t < 30
+    ]
     np.testing.assert_allclose(at_median, np.full(max(len(at_median), 1), 0.5), atol=0.02)
     with pytest.raises(ValueError, match="within"):
         functions[0](1000)
@@ -108,7 +111,9 @@ def test_the_linear_model_is_the_fitters_in_the_users_units():
     entry, weights = DURATIONS * np.linspace(0, 0.5, 400), np.arange(400) % 3 + 1
     y = pd.DataFrame({"duration": DURATIONS, "event": EVENTS, "entry": entry})
     estimator = HarmonicCoxSurvivalAnalysis(penalizer=0).fit(x, y, sample_weight=weights)
-    fitter = HarmonicCoxFitter().fit(x.join(y).assign(w=weights), entry_col="entry", weights_col="w")
+    fitter = HarmonicCoxFitter().fit(
+        x.join(y).assign(w=weights), entry_col="entry", weights_col="w"
+    )
     np.testing.assert_allclose(estimator.coef_, fitter.params_, rtol=1e-6)
     expected = fitter.predict_survival_function(x, times=[4]).T
     np.testing.assert_allclose(estimator.predict_survival_function(x, 4, True), expected, atol=1e-7)
@@ -127,7 +132,9 @@ def test_splitting_a_subjects_row_leaves_the_linear_model_unchanged():
 
 
 def test_without_reweighting_the_linear_model_is_scikit_survivals():
-    ours, theirs = (m.fit(ARRAY, Y) for m in (HarmonicCoxSurvivalAnalysis(gamma=1), CoxPHSurvivalAnalysis()))
+    ours, theirs = (
+        m.fit(ARRAY, Y) for m in (HarmonicCoxSurvivalAnalysis(gamma=1), CoxPHSurvivalAnalysis())
+    )
     np.testing.assert_allclose(ours.coef_, theirs.coef_, atol=1e-3)
 
 
@@ -166,7 +173,10 @@ def test_a_large_table_is_fitted_in_short_epochs(monkeypatch):
     monkeypatch.setattr(_ensemble.Ensemble, "_EPOCH_ROWS", 2048)
     x, (durations, events) = simulate.exponential(4000)
     estimator = DHASurvivalAnalysis(random_state=0).fit(x, Surv.from_arrays(events, durations))
-    assert (estimator.model_.net.n_members, estimator.model_.fit_info["batches_per_epoch"]) == (1, 8)
+    assert (estimator.model_.net.n_members, estimator.model_.fit_info["batches_per_epoch"]) == (
+        1,
+        8,
+    )
     assert np.abs(estimator.predict_risk(x, 5) + np.expm1(-5 * simulate.rate(x))).mean() < 0.025
 
 
@@ -178,7 +188,9 @@ def test_causes_entry_weights_and_gamma_combine():
     estimator = DHASurvivalAnalysis(n_causes=2, gamma=3, random_state=0)
     estimator.fit(x[seen], y[seen], sample_weight=1 + (x[seen, 2] > 0))
     incidence = estimator.predict_cumulative_incidence(x, times=[2, 10])
-    assert np.abs(incidence - simulate.incidence(hazards, [2, 10]).transpose(2, 0, 1)).mean() < 0.025
+    assert (
+        np.abs(incidence - simulate.incidence(hazards, [2, 10]).transpose(2, 0, 1)).mean() < 0.025
+    )
     np.testing.assert_allclose(incidence[:, :, 1].sum(axis=1), estimator.predict_risk(x, 10))
     assert estimator.score(x[seen], y[seen]) == estimator.log_likelihood(x[seen], y[seen]).mean()
 
@@ -190,7 +202,9 @@ def test_start_stop_rows_in_cross_validation_and_along_a_path():
         estimator = DHASurvivalAnalysis(random_state=0).set_fit_request(groups=True)
         scores = cross_val_score(estimator, x, y, cv=GroupKFold(2), params={"groups": ids})
     rate = 0.5 * np.exp(0.5 * x[:, 0])
-    assert scores.mean() == pytest.approx(np.mean(events * np.log(rate) - rate * (stop - entry)), abs=0.02)
+    assert scores.mean() == pytest.approx(
+        np.mean(events * np.log(rate) - rate * (stop - entry)), abs=0.02
+    )
     estimator.fit(x, y, groups=ids)
     count = estimator.predict_expected_events([[-1], [1]], 4, entry=[0, 2], groups=[7, 7])
     np.testing.assert_allclose(count, [[[np.exp(-0.5) + np.exp(0.5)]]], rtol=0.12)
@@ -200,7 +214,9 @@ def test_mgus2_follows_aalen_johansen(r_survival):
     df = r_survival("mgus2")
     y = pd.DataFrame({"duration": df.ptime, "event": np.where(df.pstat, 1, 2 * df.death)})
     x = df[["age", "sex", "hgb", "creat", "mspike"]]
-    times, expected = cumulative_incidence_competing_risks(y.event.to_numpy(), y.duration.to_numpy())
+    times, expected = cumulative_incidence_competing_risks(
+        y.event.to_numpy(), y.duration.to_numpy()
+    )
     asked = times <= 180
     estimator = DHASurvivalAnalysis(n_causes=2, random_state=0).fit(x, y)
     mean = estimator.predict_cumulative_incidence(x, times[asked]).mean(axis=0)
@@ -212,7 +228,11 @@ def test_mgus2_follows_aalen_johansen(r_survival):
     ("call", "error", "message"),
     [
         (lambda e: e.predict(X), NotFittedError, "not fitted"),
-        (lambda e: e.fit(X.assign(days=DURATIONS), Y), ValueError, "'days' of X equals the durations"),
+        (
+            lambda e: e.fit(X.assign(days=DURATIONS), Y),
+            ValueError,
+            "'days' of X equals the durations",
+        ),
         (lambda e: e.fit(X.assign(dead=EVENTS), Y), ValueError, "'dead' of X equals the events"),
         (lambda e: e.fit(X, DURATIONS), TypeError, "structured array"),
         (lambda e: e.fit(X, Y[:-1]), ValueError, "399 rows"),
@@ -241,7 +261,7 @@ class OnNumbers:
 
     @staticmethod
     def _outcome(y):
-        y = np.real(y).astype(float)
+        y = np.asarray(y).real.astype(float)
         return np.exp(np.tanh(y / 10)), np.ones(len(y))
 
 
@@ -263,5 +283,5 @@ def not_applicable(estimator):
     [CheckedDHA(random_state=0), CheckedCox(penalizer=0.01)], expected_failed_checks=not_applicable
 )
 def test_scikit_learns_checks(estimator, check, monkeypatch):
-    monkeypatch.setattr("pycox_dha._neural.MAX_EPOCHS", 2)
+    monkeypatch.setattr("pycox_dha._neural.fitting.MAX_EPOCHS", 2)
     check(estimator)

@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sksurv.metrics import concordance_index_censored
 
-from pycox_dha._concordance import curve_pairs, harrell
-from pycox_dha._target import as_target
+from pycox_dha._data.target import as_target
+from pycox_dha._maths.concordance import curve_pairs, harrell
 
 
 def outlives(target):

@@ -11,8 +11,8 @@ from lifelines.datasets import load_rossi
 from matplotlib import pyplot as plt
 
 from pycox_dha import HarmonicCoxFitter
+from pycox_dha._data.labels import decode_labels, encode_labels
 from pycox_dha._fitter._state import from_state, to_state
-from pycox_dha._labels import decode_labels, encode_labels
 
 ROW = np.arange(432)
 DF = load_rossi().rename(columns={"week": "duration", "arrest": "event", "paro": "on parole"})

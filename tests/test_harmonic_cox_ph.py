@@ -1,15 +1,15 @@
 import numpy as np
 import pandas as pd
 import pytest
+import simulate
 import torch
 import torchtuples as tt
 from pycox.models import CoxPH
 from torch import nn
 
-import simulate
 from pycox_dha import HarmonicCoxFitter, HarmonicCoxPH, Target
-from pycox_dha._concordance import harrell
-from pycox_dha._target import as_target
+from pycox_dha._data.target import as_target
+from pycox_dha._maths.concordance import harrell
 
 X, TARGET = simulate.exponential()
 

@@ -4,7 +4,7 @@ import torch
 from pycox.models.loss import CoxPHLoss
 from torch.nn import functional as F
 
-from pycox_dha._layers import dropout_mask
+from pycox_dha._torch.layers import dropout_mask
 from pycox_dha.losses import DHALoss, HarmonicCoxPHLoss
 
 DURATIONS = torch.tensor([0.5, 1.0, 2.0], dtype=torch.float64)

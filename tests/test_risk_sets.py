@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from pycox_dha._risk_sets import RiskSets
-from pycox_dha._target import Target
+from pycox_dha._data.target import Target
+from pycox_dha._maths.risk_sets import RiskSets
 
 
 def membership(risk_sets, target, strata):

@@ -10,11 +10,11 @@ import pandas as pd
 import pytest
 import safetensors
 import safetensors.numpy
+import simulate
 import torch
 from sklearn.exceptions import NotFittedError
 from torch import nn
 
-import simulate
 from pycox_dha import (
     DHA,
     DHASurvivalAnalysis,
@@ -29,7 +29,9 @@ from pycox_dha.nets import ConcatNet, SequenceEncoder, TwoTowerNet
 FORMAT_1 = Path(__file__).parent / "format-1"
 ARRAY, (DURATIONS, CAUSES), _ = simulate.competing(200, 0)
 NUMBERS = pd.DataFrame(ARRAY, columns=["age", 2, ("lab", "a")])
-TABLE = pd.DataFrame({"age": ARRAY[:, 0].astype(float), "stage": np.resize(["I", "II", "$x$"], 200)})
+TABLE = pd.DataFrame(
+    {"age": ARRAY[:, 0].astype(float), "stage": np.resize(["I", "II", "$x$"], 200)}
+)
 GAPS = TABLE.mask(np.arange(400).reshape(200, 2) % 13 == 3)
 Y = pd.DataFrame({"duration": DURATIONS.round(), "event": CAUSES > 0})
 Y_CAUSES = Y.assign(event=CAUSES, entry=(Y.duration / 3).astype(int))
@@ -46,15 +48,32 @@ def own_net():
 
 # Each model, and the rows that it predicts for.
 MODELS = {
-    "two_towers": (lambda: trained(DHA(TwoTowerNet(3, 4, activation=nn.SELU), n_causes=2, gamma=3), y=Y_CAUSES), NUMBERS),
-    "concat": (lambda: trained(DHA(ConcatNet(3, 4), time_scale="linear", sampler="uniform")), NUMBERS),
+    "two_towers": (
+        lambda: trained(
+            DHA(TwoTowerNet(3, 4, activation=nn.SELU), n_causes=2, gamma=3), y=Y_CAUSES
+        ),
+        NUMBERS,
+    ),
+    "concat": (
+        lambda: trained(DHA(ConcatNet(3, 4), time_scale="linear", sampler="uniform")),
+        NUMBERS,
+    ),
     "sequence": (lambda: trained(DHA(SequenceEncoder(1, 4)), ARRAY[..., None]), ARRAY[..., None]),
     "own_tower": (lambda: trained(DHA(own_net())), NUMBERS),
     "own_cox": (lambda: trained(HarmonicCoxPH(own_net(), gamma=5)), NUMBERS),
-    "fitter": (lambda: HarmonicCoxFitter().fit(TABLE.join(Y), formula="bs(age, df=4) + stage"), TABLE),
-    "dha_estimator": (lambda: DHASurvivalAnalysis(n_causes=2, random_state=0).fit(GAPS, Y_CAUSES), GAPS),
+    "fitter": (
+        lambda: HarmonicCoxFitter().fit(TABLE.join(Y), formula="bs(age, df=4) + stage"),
+        TABLE,
+    ),
+    "dha_estimator": (
+        lambda: DHASurvivalAnalysis(n_causes=2, random_state=0).fit(GAPS, Y_CAUSES),
+        GAPS,
+    ),
     "linear_estimator": (lambda: HarmonicCoxSurvivalAnalysis(eps=0.2).fit(GAPS, Y), GAPS),
-    "deep_estimator": (lambda: HarmonicCoxSurvivalAnalysis((4, 3), random_state=0).fit(GAPS, Y), GAPS),
+    "deep_estimator": (
+        lambda: HarmonicCoxSurvivalAnalysis((4, 3), random_state=0).fit(GAPS, Y),
+        GAPS,
+    ),
 }
 
 
@@ -69,7 +88,9 @@ def predictions(name, model):
 
 def reloaded_predictions(folder):
     return {
-        name: predictions(name, load(Path(folder, f"{name}.dha"), own_net() if "own" in name else None))
+        name: predictions(
+            name, load(Path(folder, f"{name}.dha"), own_net() if "own" in name else None)
+        )
         for name in MODELS
     }
 
@@ -77,7 +98,10 @@ def reloaded_predictions(folder):
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     torch.manual_seed(0)
-    folder, models = tmp_path_factory.mktemp("models"), {name: make() for name, (make, _) in MODELS.items()}
+    folder, models = (
+        tmp_path_factory.mktemp("models"),
+        {name: make() for name, (make, _) in MODELS.items()},
+    )
     for name, model in models.items():
         save(model, folder / f"{name}.dha")
     return folder, models
@@ -94,13 +118,24 @@ def rewrite(path, change):
     with safetensors.safe_open(path, "numpy") as stored:
         header = json.loads(stored.metadata()["pycox_dha"])
     change(header)
-    path.write_bytes(safetensors.numpy.save(safetensors.numpy.load(path.read_bytes()), {"pycox_dha": json.dumps(header)}))
+    path.write_bytes(
+        safetensors.numpy.save(
+            safetensors.numpy.load(path.read_bytes()), {"pycox_dha": json.dumps(header)}
+        )
+    )
 
 
 def test_a_new_process_predicts_bit_for_bit_the_same(saved, tmp_path):
     folder, models = saved
-    code = "import sys, numpy, test_storage as t; numpy.savez(sys.argv[2], **t.reloaded_predictions(sys.argv[1]))"
-    subprocess.run([sys.executable, "-c", code, folder, tmp_path / "out"], cwd=Path(__file__).parent, check=True)
+    code = (
+        "import sys, numpy, test_storage as tests;"
+        "numpy.savez(sys.argv[2], **tests.reloaded_predictions(sys.argv[1]))"
+    )
+    subprocess.run(
+        [sys.executable, "-c", code, folder, tmp_path / "out"],
+        cwd=Path(__file__).parent,
+        check=True,
+    )
     with np.load(tmp_path / "out.npz") as there:
         for name, model in models.items():
             np.testing.assert_array_equal(there[name], predictions(name, model))
@@ -116,11 +151,15 @@ def test_settings_and_labels_come_back(saved):
     folder, models = saved
     model = load(folder / "two_towers.dha")
     assert (model.n_causes, model.gamma, type(model.net.shared[0])) == (2, 3, nn.SELU)
-    np.testing.assert_array_equal(model.predict_cif(NUMBERS.iloc[:, ::-1]), models["two_towers"].predict_cif(NUMBERS))
+    np.testing.assert_array_equal(
+        model.predict_cif(NUMBERS.iloc[:, ::-1]), models["two_towers"].predict_cif(NUMBERS)
+    )
     assert len(trained(model, y=Y_CAUSES).log.to_pandas()) == 2
     for name in ("dha_estimator", "linear_estimator", "deep_estimator"):
         assert load(folder / f"{name}.dha").get_params() == models[name].get_params()
-    pd.testing.assert_series_equal(load(folder / "linear_estimator.dha").coef_, models["linear_estimator"].coef_)
+    pd.testing.assert_series_equal(
+        load(folder / "linear_estimator.dha").coef_, models["linear_estimator"].coef_
+    )
 
 
 def test_a_file_holds_nothing_as_long_as_the_training_data(saved):

@@ -7,8 +7,8 @@ from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from pycox_dha import _table
-from pycox_dha._table import TableEncoder
+from pycox_dha._data import table as _table
+from pycox_dha._data.table import TableEncoder
 
 N = 60
 X = pd.DataFrame(
@@ -22,7 +22,9 @@ ENCODER = TableEncoder(drop_first=False).fit(X)
 
 
 def test_numbers_are_scikit_learns_and_gaps_are_flagged():
-    expected = make_pipeline(SimpleImputer(strategy="median"), StandardScaler()).fit_transform(X[["age"]])
+    expected = make_pipeline(SimpleImputer(strategy="median"), StandardScaler()).fit_transform(
+        X[["age"]]
+    )
     table = pd.DataFrame(ENCODER.transform(X), columns=ENCODER.get_feature_names_out())
     np.testing.assert_allclose(table[["age"]], expected)
     for name, rows in {
@@ -46,12 +48,16 @@ def test_numbers_are_scikit_learns_and_gaps_are_flagged():
     ],
 )
 def test_other_dtypes_encode_the_same(change):
-    np.testing.assert_allclose(TableEncoder(False).fit_transform(change(X)), ENCODER.transform(X), atol=1e-9)
+    np.testing.assert_allclose(
+        TableEncoder(False).fit_transform(change(X)), ENCODER.transform(X), atol=1e-9
+    )
 
 
 def test_a_category_is_recognised_whatever_its_type_in_new_rows():
     for grade in (X.grade.astype(float), X.grade.astype(int), X.grade.astype(str)):
-        np.testing.assert_array_equal(ENCODER.transform(X.assign(grade=grade)), ENCODER.transform(X))
+        np.testing.assert_array_equal(
+            ENCODER.transform(X.assign(grade=grade)), ENCODER.transform(X)
+        )
 
 
 def test_new_rows_reuse_the_training_encoding():
@@ -63,7 +69,11 @@ def test_new_rows_reuse_the_training_encoding():
 
 def test_rare_levels_share_a_column():
     x = pd.DataFrame({"town": ["a"] * 30 + ["b"] * 25 + list("cdeff")})
-    assert list(TableEncoder(False).fit(x).get_feature_names_out()) == ["town=a", "town=b", "town=(rare)"]
+    assert list(TableEncoder(False).fit(x).get_feature_names_out()) == [
+        "town=a",
+        "town=b",
+        "town=(rare)",
+    ]
 
 
 def test_columns_that_say_nothing_encode_as_zero():
@@ -89,7 +99,17 @@ DATES = pd.date_range("2020-01-01", periods=6).repeat(10)
         (DATES.to_period("D"), "dates"),
         (pd.Categorical(DATES), "dates"),
         ([datetime.date(2020, 1, 1)] * N, "dates"),
-        *[(DATES.strftime(form), "dates") for form in ("%Y-%m-%d", "%d/%m/%Y", "%d%b%Y", "%d %B %Y", "%b %d, %Y", "%Y-%m-%dT%H:%M")],
+        *[
+            (DATES.strftime(form), "dates")
+            for form in (
+                "%Y-%m-%d",
+                "%d/%m/%Y",
+                "%d%b%Y",
+                "%d %B %Y",
+                "%b %d, %Y",
+                "%Y-%m-%dT%H:%M",
+            )
+        ],
         ([f"P{i}" for i in range(N)], "an id"),
         (pd.Categorical([f"P{i}" for i in range(N)]), "an id"),
         ([f"{i % 25}.5" for i in range(N - 1)] + ["n/a"], "numbers as text"),

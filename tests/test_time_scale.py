@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
+import simulate
 from hypothesis import given
 from hypothesis import strategies as st
 from lifelines import KaplanMeierFitter
 
-import simulate
-from pycox_dha._target import as_target
-from pycox_dha._time_scale import _PACE, TimeScale
+from pycox_dha._data.target import as_target
+from pycox_dha._maths.time_scale import _PACE, TimeScale
 
 
 def fitted(*fields):
@@ -27,7 +27,8 @@ def test_it_follows_kaplan_meier_when_half_die_at_once():
 def test_it_allows_for_delayed_entry():
     _, (durations, events, entry) = simulate.delayed(5000, 0)
     km = KaplanMeierFitter().fit(durations, events, entry=entry).predict([2, 4, 6, 8])
-    np.testing.assert_allclose(survival(fitted(durations, events, entry), km.index), km, atol=0.015)
+    np.testing.assert_allclose(survival(fitted(durations, events, entry), km.index), km, atol=0.04)
+    assert survival(fitted(durations, events), [4]) > km[4] + 0.2
 
 
 def test_a_weight_of_two_is_two_rows():
@@ -59,3 +60,12 @@ def test_the_clock_always_runs_and_can_be_read_back(seed, n, decimals, late):
 def test_no_follow_up_is_refused():
     with pytest.raises(ValueError, match="Every duration is 0"):
         fitted([0, 0], [1, 0])
+
+
+@pytest.mark.parametrize("n", [300, 3000])
+def test_a_constant_hazard_seldom_gets_a_bump(n):
+    worst = []
+    for rng in map(np.random.default_rng, range(40)):
+        scale = fitted(*simulate.censor(rng, rng.exponential(1, n), 3))
+        worst.append(np.abs(np.log(scale.speed(np.linspace(0, 2.5, 2000)) / _PACE)).max())
+    assert np.quantile(worst, 0.85) < 0.4

@@ -6,13 +6,14 @@ import pickle
 
 import numpy as np
 import pytest
+import simulate
 import torch
 import torchtuples as tt
 from lifelines import KaplanMeierFitter
 from torch.utils.data import IterableDataset
 
-import simulate
-from pycox_dha import DHA, HarmonicCoxPH, Target, _batches
+from pycox_dha import DHA, HarmonicCoxPH, Target
+from pycox_dha._torch import batches as _batches
 
 X, TARGET = simulate.exponential()
 VAL = simulate.exponential(200, 1)

@@ -11,10 +11,10 @@ from sklearn.utils.validation import check_is_fitted
 from sksurv.base import SurvivalAnalysisMixin
 from sksurv.functions import StepFunction
 
-from pycox_dha._checks import as_times, check_aligned, per_row
-from pycox_dha._concordance import harrell
-from pycox_dha._table import TableEncoder, as_frame
-from pycox_dha._target import Target, as_target, subject_codes
+from pycox_dha._data.checks import as_times, check_aligned, per_row
+from pycox_dha._data.table import TableEncoder, as_frame
+from pycox_dha._data.target import Target, as_target, subject_codes
+from pycox_dha._maths.concordance import harrell
 
 
 class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
@@ -50,9 +50,8 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
             subjects = None if subjects is None else pd.factorize(subjects[kept])[0]
         encoder = self._new_encoder().fit(frame)
         encoder.named_ = isinstance(X, pd.DataFrame)
-        seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         # Nothing is stored until the fit has succeeded, so a failure leaves an earlier one usable.
-        vars(self).update(self._fit_model(encoder, frame, target, subjects, seed), encoder_=encoder)
+        self.__dict__.update(self._fit_model(encoder, frame, target, subjects), encoder_=encoder)
         return self
 
     @property
@@ -112,6 +111,9 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
         tags.input_tags.allow_nan = tags.input_tags.string = True
         return tags
 
+    def _seed(self) -> int:
+        return int(check_random_state(self.random_state).randint(2**31 - 1))
+
     def _matrix(self, X: Any, options: dict[str, Any] | None = None) -> np.ndarray:
         check_is_fitted(self, "encoder_")
         check_aligned(X, *(options or {}).values())
@@ -169,7 +171,6 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
         frame: pd.DataFrame,
         target: Target,
         subjects: np.ndarray | None,
-        seed: int,
     ) -> dict[str, Any]:
         """Return the fitted attributes."""
         raise NotImplementedError

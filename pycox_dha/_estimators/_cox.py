@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pycox_dha._breslow import Baseline
-from pycox_dha._checks import check_count
+from pycox_dha._data.checks import check_count
+from pycox_dha._data.table import TableEncoder
+from pycox_dha._data.target import Target
 from pycox_dha._estimators._base import SurvivalEstimator
-from pycox_dha._table import TableEncoder
-from pycox_dha._target import Target
+from pycox_dha._maths.breslow import Baseline
 
 _ROLES = ("duration_col", "event_col", "entry_col", "weights_col", "cluster_col")
 
@@ -93,7 +93,6 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
         frame: pd.DataFrame,
         target: Target,
         subjects: np.ndarray | None,
-        seed: int,
     ) -> dict[str, Any]:
         matrix = encoder.transform(frame)
         if np.size(self.hidden_layers):
@@ -102,7 +101,7 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
                     "penalizer is for the linear model. A net is stopped early instead."
                 )
             model = _deep_surv(
-                matrix.shape[1], self.hidden_layers, seed, gamma=self.gamma, eps=self.eps
+                matrix.shape[1], self.hidden_layers, self._seed(), gamma=self.gamma, eps=self.eps
             )
             model.fit(matrix, target, verbose=False, groups=subjects)
             return {"model_": model, "baseline_": model._baseline}
@@ -131,7 +130,8 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
         n_subjects = len(matrix) if subjects is None else subjects.max() + 1
         penalizer = 0.01 / n_subjects if self.penalizer is None else self.penalizer
         fitter = HarmonicCoxFitter(gamma=self.gamma, eps=self.eps, penalizer=penalizer)
-        estimate = fitter.fit(table, **{role: role for role in roles})._fit.estimate
+        columns: dict[str, Any] = {role: role for role in roles}
+        estimate = fitter.fit(table, **columns)._fit.estimate
         coefficients[varies], baseline = estimate.params, estimate.baseline(0)
         at_zero = np.exp(-estimate.means @ estimate.params)
         return coefficients, Baseline(baseline.times, baseline.cumulative * at_zero)
@@ -161,9 +161,9 @@ def _deep_surv(in_features: int, hidden_layers: Any, seed: int, **options: Any) 
     import torch
     from torch import nn
 
-    from pycox_dha._harmonic_cox_ph import HarmonicCoxPH
-    from pycox_dha._layers import SubjectDropout
-    from pycox_dha._training import seeded
+    from pycox_dha._neural.harmonic_cox_ph import HarmonicCoxPH
+    from pycox_dha._neural.trainer import seeded
+    from pycox_dha._torch.layers import SubjectDropout
 
     sizes = [
         in_features,

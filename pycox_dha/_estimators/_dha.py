@@ -7,14 +7,14 @@ import numpy as np
 import pandas as pd
 from sksurv.functions import StepFunction
 
-from pycox_dha._checks import check_aligned, check_count
+from pycox_dha._data.checks import check_aligned, check_count
+from pycox_dha._data.table import TableEncoder
+from pycox_dha._data.target import Target
 from pycox_dha._estimators._base import SurvivalEstimator
-from pycox_dha._table import TableEncoder
-from pycox_dha._target import Target
 
 
 class SmoothFunction(StepFunction):
-    """scikit-survival's callable curve, read by interpolation because DHA's curves have no steps."""
+    """scikit-survival's callable curve, interpolated because DHA's curves have no steps."""
 
     def __call__(self, x: Any) -> Any:
         super().__call__(x)  # refuses times outside the domain
@@ -145,16 +145,21 @@ class DHASurvivalAnalysis(SurvivalEstimator):
         frame: pd.DataFrame,
         target: Target,
         subjects: np.ndarray | None,
-        seed: int,
     ) -> dict[str, Any]:
-        from pycox_dha._ensemble import Ensemble
+        from pycox_dha._neural.ensemble import Ensemble
 
         options = {
             name: getattr(self, name) for name in ("n_causes", "gamma", "eps", "n_time_samples")
         }
         matrix = encoder.transform(frame)
         model = Ensemble.fitted(
-            matrix, target, subjects, self.verbose, device=self.device, random_state=seed, **options
+            matrix,
+            target,
+            subjects,
+            self.verbose,
+            device=self.device,
+            random_state=self._seed(),
+            **options,
         )
         return {"model_": model, "delayed_entry_": target.entry is not None}
 
@@ -168,7 +173,7 @@ class DHASurvivalAnalysis(SurvivalEstimator):
         return {"model": self.model_._stored(), "delayed_entry": self.delayed_entry_}
 
     def _set_model_state(self, state: dict[str, Any]) -> None:
-        from pycox_dha._ensemble import Ensemble
+        from pycox_dha._neural.ensemble import Ensemble
 
         self.model_, self.delayed_entry_ = (
             Ensemble._from_stored(state["model"]),

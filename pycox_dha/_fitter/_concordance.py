@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pycox_dha._risk_sets import RiskSets
+from pycox_dha._maths.risk_sets import RiskSets
 
 
 def concordance(risk_sets: RiskSets, scores: np.ndarray, weights: np.ndarray) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pycox_dha._checks import as_numbers, check_finite, select_columns
+from pycox_dha._data.checks import as_numbers, check_finite, select_columns
 from pycox_dha._fitter._chunks import chunks
 from pycox_dha._fitter._formula import FittedFormula
 

@@ -8,14 +8,14 @@ import pandas as pd
 from lifelines.fitters.mixins import ProportionalHazardMixin
 from scipy import special
 
-from pycox_dha._checks import listed
+from pycox_dha._data.checks import listed
 from pycox_dha._fitter._concordance import concordance
 from pycox_dha._fitter._equation import Point
 from pycox_dha._fitter._fit import Fit, build_equation
 from pycox_dha._fitter._likelihood import PartialLikelihood, Ties
 from pycox_dha._fitter._predict import by_stratum, log_risks
 from pycox_dha._fitter._sample import Sample
-from pycox_dha._weights import HarmonicWeights
+from pycox_dha._maths.weights import HarmonicWeights
 
 RESIDUALS = ("martingale", "deviance", "schoenfeld", "scaled_schoenfeld", "score", "delta_beta")
 

@@ -8,13 +8,13 @@ import numpy as np
 from lifelines.exceptions import ConvergenceError
 from scipy import linalg
 
-from pycox_dha._checks import listed
+from pycox_dha._data.checks import listed
 from pycox_dha._fitter._chunks import chunks, weighted_product
 from pycox_dha._fitter._lasso import imbalance
 from pycox_dha._fitter._likelihood import PartialLikelihood, Ties
 from pycox_dha._fitter._sample import Sample
-from pycox_dha._risk_sets import group_sums
-from pycox_dha._weights import HarmonicWeights
+from pycox_dha._maths.risk_sets import group_sums
+from pycox_dha._maths.weights import HarmonicWeights
 
 UNWEIGHTED = HarmonicWeights(gamma=1)
 _SINGULAR = 1e-11  # the share of its information at which a direction counts as lost

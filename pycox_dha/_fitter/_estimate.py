@@ -6,10 +6,10 @@ from functools import partial
 
 import numpy as np
 
-from pycox_dha._breslow import Baseline, breslow
 from pycox_dha._fitter._concordance import concordance
 from pycox_dha._fitter._equation import Point
-from pycox_dha._risk_sets import group_sums
+from pycox_dha._maths.breslow import Baseline, breslow
+from pycox_dha._maths.risk_sets import group_sums
 
 
 @dataclass(eq=False)

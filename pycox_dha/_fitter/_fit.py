@@ -11,14 +11,14 @@ import numpy as np
 import pandas as pd
 from lifelines.exceptions import StatisticalWarning
 
-from pycox_dha._checks import as_numbers, check_count, listed, warn
+from pycox_dha._data.checks import as_numbers, check_count, listed, warn
 from pycox_dha._fitter import _newton, _refit
 from pycox_dha._fitter._design import Design
 from pycox_dha._fitter._equation import UNWEIGHTED, Equation, Point
 from pycox_dha._fitter._estimate import Estimate
 from pycox_dha._fitter._progress import Progress
 from pycox_dha._fitter._sample import FEW_UNITS, Roles, Sample
-from pycox_dha._weights import HarmonicWeights
+from pycox_dha._maths.weights import HarmonicWeights
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,7 @@ from formulaic.parser.algos import tokenize
 from formulaic.parser.types import Factor, Token
 from formulaic.utils.code import sanitize_variable_names
 
-from pycox_dha._checks import as_numbers, listed, refuse_rows
+from pycox_dha._data.checks import as_numbers, listed, refuse_rows
 
 
 @dataclass(frozen=True, eq=False)

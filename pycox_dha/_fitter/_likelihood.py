@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from pycox_dha._fitter._chunks import chunks, weighted_product
-from pycox_dha._risk_sets import RiskSets, group_sums
+from pycox_dha._maths.risk_sets import RiskSets, group_sums
 
 
 class Ties:

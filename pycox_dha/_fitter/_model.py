@@ -12,12 +12,12 @@ from lifelines.fitters.coxph_fitter import SemiParametricPHFitter
 from lifelines.statistics import StatisticalResult
 from lifelines.utils import CensoringType
 
-from pycox_dha._breslow import Baseline
-from pycox_dha._checks import as_times, listed
+from pycox_dha._data.checks import as_times, listed
 from pycox_dha._fitter import _diagnostics, _plots, _predict, _report
 from pycox_dha._fitter._fit import Fit, Settings, run_fit
 from pycox_dha._fitter._progress import HISTORY_COLUMNS
 from pycox_dha._fitter._sample import Roles, Sample
+from pycox_dha._maths.breslow import Baseline
 
 
 class HarmonicCoxFitter(CoxPHFitter):

@@ -3,11 +3,11 @@
 import numpy as np
 from lifelines.exceptions import ConvergenceError, ConvergenceWarning
 
-from pycox_dha._checks import warn
+from pycox_dha._data.checks import warn
 from pycox_dha._fitter._equation import UNWEIGHTED, Equation, Point, SeparationError
 from pycox_dha._fitter._lasso import lasso_step
 from pycox_dha._fitter._progress import Progress
-from pycox_dha._weights import HarmonicWeights
+from pycox_dha._maths.weights import HarmonicWeights
 
 PRECISION = 1e-9
 _LONG_STEP = 2.0  # in log risk; a leap from near zero can land by another root

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pycox_dha._checks import listed
+from pycox_dha._data.checks import listed
 from pycox_dha._fitter._fit import Fit
 from pycox_dha._fitter._predict import curves
 

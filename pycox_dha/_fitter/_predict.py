@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pycox_dha._breslow import FLAT_RULE, Baseline
-from pycox_dha._checks import (
+from pycox_dha._data.checks import (
     as_times,
     check_aligned,
     check_prediction_size,
@@ -17,6 +16,7 @@ from pycox_dha._checks import (
 )
 from pycox_dha._fitter._fit import Fit
 from pycox_dha._fitter._sample import group_codes
+from pycox_dha._maths.breslow import FLAT_RULE, Baseline
 
 
 def as_frame(fit: Fit, X: Any) -> pd.DataFrame:

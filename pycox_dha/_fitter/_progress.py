@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
-from pycox_dha._checks import check_count, listed
+from pycox_dha._data.checks import check_count, listed
 
 HISTORY_COLUMNS = ["gamma", "step", "log_likelihood"]
 

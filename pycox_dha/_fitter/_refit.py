@@ -7,10 +7,10 @@ import pandas as pd
 from lifelines.exceptions import ConvergenceError, ConvergenceWarning
 from lifelines.fitters.coxph_fitter import SemiParametricPHFitter
 
-from pycox_dha._checks import warn
+from pycox_dha._data.checks import warn
 from pycox_dha._fitter._equation import Equation, Point
 from pycox_dha._fitter._progress import Progress
-from pycox_dha._weights import HarmonicWeights
+from pycox_dha._maths.weights import HarmonicWeights
 
 PRECISION = 1e-6
 _DAMPING = 0.5

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from pycox_dha._checks import listed, refuse_rows, select_columns
-from pycox_dha._risk_sets import RiskSets
-from pycox_dha._target import Target, as_target, subject_codes
+from pycox_dha._data.checks import listed, refuse_rows, select_columns
+from pycox_dha._data.target import Target, as_target, subject_codes
+from pycox_dha._maths.risk_sets import RiskSets
 
 FEW_UNITS = 10  # Fewer independent units than this cannot carry a sandwich.
 _LARGEST_MATCHED_SET = 30

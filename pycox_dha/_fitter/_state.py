@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from pycox_dha._data.labels import decode_labels, encode_labels
 from pycox_dha._fitter._design import Design
 from pycox_dha._fitter._estimate import Estimate
 from pycox_dha._fitter._fit import Fit, Settings
 from pycox_dha._fitter._model import HarmonicCoxFitter
 from pycox_dha._fitter._sample import Roles
 from pycox_dha._fitter._stored_formula import formula_from_state, formula_to_state
-from pycox_dha._labels import decode_labels, encode_labels
 
 
 def to_state(fitter: HarmonicCoxFitter) -> dict[str, Any]:

@@ -9,9 +9,9 @@ import pandas as pd
 from formulaic import SimpleFormula
 from formulaic.parser.types import Factor
 
-from pycox_dha._checks import listed
+from pycox_dha._data.checks import listed
+from pycox_dha._data.labels import decode_labels, encode_labels
 from pycox_dha._fitter._formula import FittedFormula, factors, parse, syntax_tree, unfitted_spec
-from pycox_dha._labels import decode_labels, encode_labels
 
 _STATEFUL = ["Q", "bs", "cc", "center", "cr", "cs", "poly", "scale", "standardize"]
 _CONTRASTS = ["diff", "helmert", "poly", "SAS", "sum", "treatment"]

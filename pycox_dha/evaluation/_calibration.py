@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pycox_dha._checks import as_times, check_count
+from pycox_dha._data.checks import as_times, check_count
 from pycox_dha.evaluation._hosts import check_same_rows
 from pycox_dha.evaluation._marginal import observed_risk
 from pycox_dha.evaluation._plan import as_outcome

@@ -9,8 +9,8 @@ import pandas as pd
 from sklearn.utils.parallel import Parallel, delayed
 from tqdm import tqdm
 
-from pycox_dha._checks import check_count, listed
-from pycox_dha._target import Target, subject_codes
+from pycox_dha._data.checks import check_count, listed
+from pycox_dha._data.target import Target, subject_codes
 from pycox_dha.evaluation._calibration import quantile_groups
 from pycox_dha.evaluation._fitting import boosted_risk, check_model, fit_model
 from pycox_dha.evaluation._folds import Split, make_splits

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 from sklearn.base import clone
 
-from pycox_dha._checks import select_columns
-from pycox_dha._risk_sets import RiskSets
-from pycox_dha._target import Target
+from pycox_dha._data.checks import select_columns
+from pycox_dha._data.target import Target
+from pycox_dha._maths.risk_sets import RiskSets
 from pycox_dha.evaluation._hosts import Encoded, accepts, comes_from
 from pycox_dha.evaluation._metrics import no_likelihood
 from pycox_dha.evaluation._plan import Plan
@@ -83,7 +83,7 @@ class _Matrix:
     """Imputes, encodes and scales as the training rows dictate, without their constant columns."""
 
     def __init__(self, X: Any, dtype: type = float) -> None:
-        from pycox_dha._table import TableEncoder
+        from pycox_dha._data.table import TableEncoder
 
         self.encoder, self.dtype = TableEncoder().fit(X), dtype
         self.varies = np.ptp(self.encoder.transform(X), axis=0) > 0

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from sklearn.model_selection import RepeatedKFold, RepeatedStratifiedKFold
 
-from pycox_dha._checks import check_count
-from pycox_dha._target import Target
+from pycox_dha._data.checks import check_count
+from pycox_dha._data.target import Target
 from pycox_dha.evaluation._hosts import comes_from
 
 Split = tuple[np.ndarray, np.ndarray]

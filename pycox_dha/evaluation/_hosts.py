@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from pycox_dha._checks import check_aligned
+from pycox_dha._data.checks import check_aligned
 
 
 class Encoded(NamedTuple):

@@ -3,8 +3,8 @@
 import numpy as np
 from scipy.special import ndtri
 
-from pycox_dha._risk_sets import RiskSets
-from pycox_dha._target import Target
+from pycox_dha._data.target import Target
+from pycox_dha._maths.risk_sets import RiskSets
 
 
 def censoring_curve(target: Target, *, events_first: bool) -> tuple[np.ndarray, np.ndarray]:

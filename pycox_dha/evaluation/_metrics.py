@@ -6,9 +6,15 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from pycox_dha._checks import ExtrapolationWarning, as_numbers, refuse_rows
-from pycox_dha._concordance import TIED_RISK, Pairs, curve_pairs, first_distinct_step, risk_pairs
-from pycox_dha._target import Target
+from pycox_dha._data.checks import ExtrapolationWarning, as_numbers, refuse_rows
+from pycox_dha._data.target import Target
+from pycox_dha._maths.concordance import (
+    TIED_RISK,
+    Pairs,
+    curve_pairs,
+    first_distinct_step,
+    risk_pairs,
+)
 from pycox_dha.evaluation._marginal import censoring_curve
 from pycox_dha.evaluation._plan import AT_HORIZONS, Plan
 from pycox_dha.evaluation._predictions import BATCH_VALUES, Predictions, check_causes, step_at

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pycox_dha._checks import as_times, listed
-from pycox_dha._target import Target, as_target
+from pycox_dha._data.checks import as_times, listed
+from pycox_dha._data.target import Target, as_target
 
 AT_HORIZONS = ("uno_c", "brier", "auc")
 OF_WHOLE_CURVES = ("integrated_brier", "c_index", "antolini_c")

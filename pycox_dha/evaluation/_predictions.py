@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from pycox_dha._checks import as_numbers, check_finite, warn_past_follow_up
+from pycox_dha._data.checks import as_numbers, check_finite, warn_past_follow_up
 from pycox_dha.evaluation._hosts import Encoded, accepts, comes_from, count_rows, take_rows, unwrap
 from pycox_dha.evaluation._tables import (
     check_falling,

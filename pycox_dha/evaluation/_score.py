@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pycox_dha._checks import as_times, check_count
-from pycox_dha._target import subject_codes
+from pycox_dha._data.checks import as_times, check_count
+from pycox_dha._data.target import subject_codes
 from pycox_dha.evaluation._hosts import check_same_rows
 from pycox_dha.evaluation._metrics import Scorer, score_table
 from pycox_dha.evaluation._plan import OF_WHOLE_CURVES, Plan, as_outcome, make_plan

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtr, stdtrit
 
-from pycox_dha._checks import listed, select_columns
+from pycox_dha._data.checks import listed, select_columns
 
 _KEYS = ("risk_group", "metric", "cause", "time")
 

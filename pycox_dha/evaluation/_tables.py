@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pycox_dha._checks import as_numbers, as_times, check_aligned
+from pycox_dha._data.checks import as_numbers, as_times, check_aligned
 
 _ROUNDING = 1e-4  # float32 sums leave probabilities slightly outside [0, 1]
 

@@ -38,7 +38,7 @@ def as_numbers(values: Any, name: str) -> np.ndarray:
     if hasattr(values, "detach"):
         values = values.detach().cpu()
     if np.ma.isMaskedArray(values):
-        values = values.astype(float).filled(np.nan)
+        values = np.ma.filled(values.astype(float), np.nan)
     array = np.asarray(values)
     if array.dtype.kind == "O":
         kind = pd.api.types.infer_dtype(array.ravel(), skipna=True)
@@ -103,7 +103,7 @@ def check_finite(matrix: np.ndarray, columns: Sequence[Hashable] | None = None) 
     if np.isfinite(matrix).all():
         return
     flat = matrix.reshape(len(matrix), -1)
-    bad = np.flatnonzero(~np.isfinite(flat).all(axis=0))
+    bad = np.flatnonzero(~np.isfinite(flat).all(axis=0)).tolist()
     found = "NaN" if np.isnan(flat[:, bad]).any() else "infinite"
     names = bad if columns is None else [columns[i] for i in bad]
     raise ValueError(
@@ -122,7 +122,8 @@ def select_columns(frame: pd.DataFrame, columns: Sequence[Hashable]) -> pd.DataF
     missing = [column for column in columns if column not in frame.columns]
     if missing:
         raise ValueError(
-            f"Column {listed(missing)} is missing. The columns found are {listed(frame.columns, 40)}."
+            f"Column {listed(missing)} is missing. "
+            f"The columns found are {listed(frame.columns, 40)}."
         )
     return frame.iloc[:, frame.columns.get_indexer(columns)]
 

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.special import exprel
 
-from pycox_dha._time_scale import TimeScale
+from pycox_dha._maths.time_scale import TimeScale
 
 
 class Curves:

@@ -1,15 +1,16 @@
 """Training batches, from rows in memory or from a stream."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pycox_dha._inputs import Inputs, map_tensors
-from pycox_dha._target import Target
+from pycox_dha._data.target import Target
+from pycox_dha._torch.inputs import Inputs, map_tensors
 
+T = TypeVar("T")
 SAMPLE_SIZE = 2**18  # rows of a stream that its time scale or baseline is estimated from
 
 
@@ -53,10 +54,10 @@ class MemoryBatches:
             yield from map(self.data.take, rows.tensor_split(self.cuts))
 
 
-class StreamBatches:
+class StreamBatches(Generic[T]):
     """A user's loader, each batch checked and moved by `prepare` as it is read."""
 
-    def __init__(self, loader: Iterable[Any], prepare: Callable[[Any], Batch]) -> None:
+    def __init__(self, loader: Iterable[Any], prepare: Callable[[Any], T]) -> None:
         if isinstance(loader, Iterator):
             raise TypeError(
                 "A generator can be read only once, but training reads its data every epoch. "
@@ -64,7 +65,7 @@ class StreamBatches:
             )
         self.loader, self.prepare = loader, prepare
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[T]:
         return map(self.prepare, self.loader)
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch.utils.data import DataLoader
 
-from pycox_dha._checks import (
+from pycox_dha._data.checks import (
     as_times,
     check_aligned,
     check_prediction_size,
@@ -16,12 +16,12 @@ from pycox_dha._checks import (
     per_row,
     warn_past_follow_up,
 )
-from pycox_dha._curves import Curves
-from pycox_dha._inputs import Inputs, count_rows, leaves, row_labels, wants_numpy
-from pycox_dha._paths import Paths
-from pycox_dha._target import as_target
-from pycox_dha._time_scale import TimeScale
-from pycox_dha._training import evaluating, seeded
+from pycox_dha._data.target import as_target
+from pycox_dha._maths.curves import Curves
+from pycox_dha._maths.paths import Paths
+from pycox_dha._maths.time_scale import TimeScale
+from pycox_dha._neural.trainer import evaluating, seeded
+from pycox_dha._torch.inputs import Inputs, count_rows, leaves, row_labels, wants_numpy
 from pycox_dha.losses import DHALoss
 
 # Takes a chunk's curves, its times (T, 1 or n) and its starts; returns shape (T, n, ...).

@@ -10,12 +10,12 @@ import torch
 from torch import nn
 from torchtuples import callbacks as cb
 
-from pycox_dha._batches import Batch
-from pycox_dha._callbacks import Means, WeightAverage, finds_rate, is_loss
-from pycox_dha._ranks import Ranks
+from pycox_dha._torch.batches import Batch
+from pycox_dha._torch.callbacks import Means, WeightAverage, finds_rate, is_loss
+from pycox_dha._torch.ranks import Ranks
 
 if TYPE_CHECKING:
-    from pycox_dha._neural import NeuralModel
+    from pycox_dha._neural.fitting import NeuralModel
 
 
 @contextmanager

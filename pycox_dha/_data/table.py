@@ -11,8 +11,8 @@ from sklearn.impute import SimpleImputer
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.utils import check_array
 
-from pycox_dha._checks import as_numbers, listed, select_columns
-from pycox_dha._labels import decode_labels, encode_labels
+from pycox_dha._data.checks import as_numbers, listed, select_columns
+from pycox_dha._data.labels import decode_labels, encode_labels
 
 _FIT_ROWS = 200_000  # of a longer table, this many evenly spaced rows set medians and scales
 _BLOCK_VALUES = 2**22
@@ -59,12 +59,13 @@ class TableEncoder(TransformerMixin, BaseEstimator):
             for i, dtype in enumerate(frame.dtypes)
         ]
         self.numeric_ = np.flatnonzero(is_number)
-        self.levels_ = [
+        self.levels_: list[dict[str, Any]] = [
             self._fit_levels(frame.iloc[:, i]) | {"position": i}
             for i, number in enumerate(is_number)
             if not number
         ]
-        values = self._numbers(frame.iloc[:: 1 + len(frame) // _FIT_ROWS])
+        # One memory layout, because the order of a sum decides its last digit.
+        values = np.ascontiguousarray(self._numbers(frame.iloc[:: 1 + len(frame) // _FIT_ROWS]))
         gaps = np.isnan(values).mean(axis=0)
         self.flagged_ = np.flatnonzero((gaps > 0) & (gaps < 1))
         self.gap_shares_ = gaps[self.flagged_]
@@ -239,7 +240,7 @@ def _refuse_misleading_text(column: pd.Series, levels: pd.Series) -> None:
     if len(levels) > 20 and not declared and numbers.notna().mean() > 0.8:
         raise TypeError(
             f"Column {name!r} holds numbers as text, such as {example}. Convert it with "
-            "`pd.to_numeric`, or with `.astype('category')` if they are codes, or drop it if it is an id."
+            "`pd.to_numeric`, or with `.astype('category')` if they are codes. Drop an id."
         )
     if len(levels) > max(10, column.count() / 2):
         raise ValueError(

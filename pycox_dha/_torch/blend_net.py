@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from pycox_dha._layers import Features, dropout_mask
+from pycox_dha._torch.layers import Features, dropout_mask
 
 _DROPOUT = 0.2
 
@@ -36,7 +36,8 @@ class Expert(nn.Module):
 
     def forward(self, features: Tensor, member: int | None = None) -> Tensor:
         """Return the output of every member, or of one, with shape (members, n, outputs)."""
-        weights, biases, gates = list(self.weights), list(self.biases), self.gates
+        weights, biases = list(self.weights), list(self.biases)
+        gates: Tensor | None = self.gates
         if member is not None:
             weights, biases = ([p[member : member + 1] for p in ps] for ps in (weights, biases))
             gates = None if gates is None else gates[member : member + 1]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from pycox_dha._checks import as_vector, check_aligned, listed, refuse_rows, select_columns
+from pycox_dha._data.checks import as_vector, check_aligned, listed, refuse_rows, select_columns
 
 
 class Target(NamedTuple):

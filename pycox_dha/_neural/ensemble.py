@@ -13,14 +13,14 @@ from scipy.optimize import minimize
 from torch import Tensor, nn
 from torchtuples import callbacks as cb
 
-from pycox_dha._batches import Batch, assign_folds
-from pycox_dha._blend_net import BlendNet
-from pycox_dha._callbacks import ProgressBar, StopWhenStalled
-from pycox_dha._dha import DHA
-from pycox_dha._inputs import Inputs
-from pycox_dha._layers import Features
-from pycox_dha._target import Target
-from pycox_dha._training import evaluating, seeded
+from pycox_dha._data.target import Target
+from pycox_dha._neural.dha import DHA
+from pycox_dha._neural.trainer import evaluating, seeded
+from pycox_dha._torch.batches import Batch, assign_folds
+from pycox_dha._torch.blend_net import BlendNet
+from pycox_dha._torch.callbacks import ProgressBar, StopWhenStalled
+from pycox_dha._torch.inputs import Inputs
+from pycox_dha._torch.layers import Features
 
 _LARGE = 50_000  # from this many rows, one member an expert is as good as five
 _LASSO = 0.3  # the additive expert's group penalty, per square root of the number of events

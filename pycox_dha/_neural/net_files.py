@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from pycox_dha import nets
-from pycox_dha._inputs import float_dtype
-from pycox_dha._layers import ACTIVATIONS
+from pycox_dha._torch.inputs import float_dtype
+from pycox_dha._torch.layers import ACTIVATIONS
 
 _DTYPES = {str(dtype): dtype for dtype in (torch.float32, torch.float64)}
 
@@ -46,13 +46,14 @@ def read(path: Any, **options: Any) -> Any:
     """`torch.load`, which may also build layers whose classes this program has imported."""
     try:
         names = []
+        options.setdefault("map_location", "cpu")
         if options.setdefault("weights_only", True):
             position = path.tell() if hasattr(path, "tell") else None
             names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
             if position is not None:
                 path.seek(position)
         with torch.serialization.safe_globals([x for x in map(_known_layer, names) if x]):
-            return torch.load(path, **({"map_location": "cpu"} | options))
+            return torch.load(path, **options)
     except (pickle.UnpicklingError, RuntimeError, ValueError, EOFError, OSError) as error:
         if isinstance(error, FileNotFoundError | PermissionError | IsADirectoryError):
             raise

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pycox_dha._checks import as_numbers, refuse_rows
-from pycox_dha._target import Target
+from pycox_dha._data.checks import as_numbers, refuse_rows
+from pycox_dha._data.target import Target
 
 TIED_RISK = 1e-8  # risk scores this close are tied, as in scikit-survival
 _CROWDED = 8  # events on one step of the curves from which sorting beats comparing

@@ -8,8 +8,8 @@ import numpy as np
 from scipy.interpolate import CubicHermiteSpline, PchipInterpolator
 from scipy.special import xlogy
 
-from pycox_dha._risk_sets import RiskSets
-from pycox_dha._target import Target
+from pycox_dha._data.target import Target
+from pycox_dha._maths.risk_sets import RiskSets
 
 KINDS = ("marginal", "linear")
 
@@ -17,7 +17,8 @@ KINDS = ("marginal", "linear")
 # works where it is close to exp, so that risk factors multiply, and turns linear only far above.
 _PACE = 30.0
 _CANDIDATES = 32  # knots at event quantiles, and as many evenly spaced
-_KNOT_DEVIANCE = 6.0  # what a knot must add to twice the log-likelihood to be kept
+_KNOT_DEVIANCE = 12.0  # what a knot must add to twice the log-likelihood to be kept
+_MIN_EVENTS = 10  # what a stretch needs to have a higher hazard than its neighbour
 _INDEX_SIZE = 512
 
 
@@ -230,7 +231,9 @@ class _Marginal:
 
     def cumulative_hazard(self) -> tuple[np.ndarray, np.ndarray]:
         """Return knots, and a piecewise-exponential fit of the cumulative hazard at them."""
-        heavy = self.events[np.searchsorted(self.times, self.ties[1])] > self.events.sum() / 50
+        heavy = self.events[np.searchsorted(self.times, self.ties[1])] >= max(
+            self.events.sum() / 50, _MIN_EVENTS
+        )
         fixed = np.append(self.ties[:, heavy], [0, 1])
         even = np.arange(1, _CANDIDATES) / _CANDIDATES
         tails = 0.5 ** np.arange(6, 10)
@@ -243,6 +246,9 @@ class _Marginal:
             fit = xlogy(events, events / exposure)
             pair_events, pair_exposure = events[:-1] + events[1:], exposure[:-1] + exposure[1:]
             gain = 2 * (fit[:-1] + fit[1:] - xlogy(pair_events, pair_events / pair_exposure))
+            # A few events close together are chance, however narrow their stretch.
+            riskier = np.where(np.diff(events / exposure) > 0, events[1:], events[:-1])
+            gain = np.where(riskier < _MIN_EVENTS, _KNOT_DEVIANCE * gain / (1 + np.abs(gain)), gain)
             weakest = np.where(removable, gain, np.inf).argmin()
             if gain[weakest] > _KNOT_DEVIANCE:
                 break

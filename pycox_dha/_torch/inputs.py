@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from pycox_dha._checks import as_numbers, check_aligned, check_finite, select_columns
+from pycox_dha._data.checks import as_numbers, check_aligned, check_finite, select_columns
 
 Inputs = tuple[Any, ...]  # tensors, or tuples of them
 
@@ -153,9 +153,11 @@ class InputSpec:
             check_finite(array, columns)
             if array.dtype.kind == "f" and (array % 1).any():
                 raise ValueError(f"Input {position} held whole numbers in training, but not here.")
-            return torch.from_numpy(np.require(array, np.int64, "CW"))
+            return torch.from_numpy(np.require(array, np.int64, ["C", "W"]))
         with np.errstate(over="ignore"):  # reported just below, as infinite
-            array = np.require(array, np.float64 if dtype == torch.float64 else np.float32, "CW")
+            array = np.require(
+                array, np.float64 if dtype == torch.float64 else np.float32, ["C", "W"]
+            )
         check_finite(array, columns)
         return torch.from_numpy(array).to(dtype)
 

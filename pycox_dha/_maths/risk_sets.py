@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from pycox_dha._target import Target
+from pycox_dha._data.target import Target
 
 
 def group_sums(

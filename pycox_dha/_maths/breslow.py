@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from pycox_dha._checks import as_times, check_prediction_size, per_row, warn_past_follow_up
-from pycox_dha._risk_sets import RiskSets
-from pycox_dha._target import Target
+from pycox_dha._data.checks import as_times, check_prediction_size, per_row, warn_past_follow_up
+from pycox_dha._data.target import Target
+from pycox_dha._maths.risk_sets import RiskSets
 
 FLAT_RULE = "A Cox model knows no hazard after it, so the curves stay flat from there."
 _MAX_SCORE = 650.0  # exp overflows at 709, and the rest leaves room for sums

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchtuples import callbacks as cb
 from tqdm.auto import tqdm
 
-from pycox_dha._ranks import Ranks
+from pycox_dha._torch.ranks import Ranks
 
 _PATIENCE_STEPS = 150  # training stops after this long without a gain, but within 2 to 30 epochs
 _TOLERANCE = 1e-4

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pycox_dha._inputs import Inputs, count_rows, map_tensors
+from pycox_dha._torch.inputs import Inputs, count_rows, map_tensors
 from pycox_dha.nets import ConcatNet
 
 _TIME_NAMES = ("t", "time", "times", "duration", "durations")

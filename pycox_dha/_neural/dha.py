@@ -9,16 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from pycox_dha._batches import Batch
-from pycox_dha._checks import check_count
-from pycox_dha._curves import Curves
-from pycox_dha._dha_predictions import Predictions
-from pycox_dha._hazard_module import HazardModule, Head, takes_time, tower_output
-from pycox_dha._inputs import Inputs, float_dtype, map_tensors
-from pycox_dha._neural import NeuralModel
-from pycox_dha._target import Target
-from pycox_dha._time_scale import KINDS, TimeScale
-from pycox_dha._training import evaluating
+from pycox_dha._data.checks import check_count
+from pycox_dha._data.target import Target
+from pycox_dha._maths.curves import Curves
+from pycox_dha._maths.time_scale import KINDS, TimeScale
+from pycox_dha._neural.dha_predictions import Predictions
+from pycox_dha._neural.fitting import NeuralModel
+from pycox_dha._neural.hazard_module import HazardModule, Head, takes_time, tower_output
+from pycox_dha._neural.trainer import evaluating
+from pycox_dha._torch.batches import Batch
+from pycox_dha._torch.inputs import Inputs, float_dtype, map_tensors
 from pycox_dha.losses import DHALoss
 from pycox_dha.nets import _SplitNet
 
@@ -190,7 +190,7 @@ class DHA(Predictions, NeuralModel):
         if self.gamma != 1:
             with torch.no_grad():
                 _, edges, log_relative_speed = self._on_device(phi)
-                rates = F.softplus(sum(o[0] for o in weighting) / len(weighting)).sum(dim=2)
+                rates = F.softplus(torch.stack([o[0] for o in weighting]).mean(dim=0)).sum(dim=2)
                 log_risk = (
                     torch.log(rates + 1e-30) + log_relative_speed[torch.bucketize(clock, edges)]
                 )

@@ -10,20 +10,21 @@ import torch
 from sklearn.exceptions import NotFittedError
 from torch import Tensor, nn
 
-from pycox_dha._batches import Batch, StreamSample
-from pycox_dha._breslow import Baseline
-from pycox_dha._callbacks import finds_rate
-from pycox_dha._checks import as_numbers, as_times
-from pycox_dha._inputs import Inputs, InputSpec, row_labels, wants_numpy
-from pycox_dha._neural import NeuralModel, Rows, join_targets
+from pycox_dha._data.checks import as_numbers, as_times
+from pycox_dha._data.target import Target, as_target
+from pycox_dha._maths.breslow import Baseline
+from pycox_dha._maths.risk_sets import RiskSets
+from pycox_dha._neural.fitting import NeuralModel, join_targets
+from pycox_dha._neural.scoring import Rows
 from pycox_dha._pycox import pycox
-from pycox_dha._ranks import Ranks
-from pycox_dha._risk_sets import RiskSets
-from pycox_dha._target import Target, as_target
+from pycox_dha._torch.batches import Batch, StreamSample
+from pycox_dha._torch.callbacks import finds_rate
+from pycox_dha._torch.inputs import Inputs, InputSpec, row_labels, wants_numpy
+from pycox_dha._torch.ranks import Ranks
 from pycox_dha.losses import HarmonicCoxPHLoss
 
 
-class HarmonicCoxPH(NeuralModel, pycox.models.CoxPH):  # type: ignore[name-defined]
+class HarmonicCoxPH(NeuralModel, pycox.models.CoxPH):
     """pycox's `CoxPH`, trained to attend to low-risk rows as much as to high-risk ones.
 
     `fit` also computes the weighted Breslow baseline, and keeps none of the training rows.
@@ -129,7 +130,7 @@ class HarmonicCoxPH(NeuralModel, pycox.models.CoxPH):  # type: ignore[name-defin
         baseline = (
             self._fitted_baseline() if baseline_hazards_ is None else _from_steps(baseline_hazards_)
         )
-        if np.ndim(max_duration):
+        if max_duration is not None and np.ndim(max_duration):
             raise TypeError("The second argument is max_duration. Pass the times as `times=`.")
         asked = times is not None
         if not asked:

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pycox_dha._checks import as_vector, listed
-from pycox_dha._target import Target, subject_codes
+from pycox_dha._data.checks import as_vector, listed
+from pycox_dha._data.target import Target, subject_codes
 
 
 class Paths:

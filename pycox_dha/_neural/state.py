@@ -13,18 +13,18 @@ from torch import nn
 from torchtuples import callbacks as cb
 from torchtuples.optim import OptimWrap
 
-from pycox_dha import _net_files
-from pycox_dha._callbacks import copy_weights
-from pycox_dha._checks import check_count
-from pycox_dha._inputs import InputSpec
-from pycox_dha._labels import decode_labels, encode_labels
-from pycox_dha._net_files import describe, rebuild
+from pycox_dha._data.checks import check_count
+from pycox_dha._data.labels import decode_labels, encode_labels
+from pycox_dha._neural import net_files
+from pycox_dha._neural.net_files import describe, rebuild
+from pycox_dha._neural.trainer import EpochScores
 from pycox_dha._pycox import pycox
-from pycox_dha._ranks import default_device
-from pycox_dha._training import EpochScores
+from pycox_dha._torch.callbacks import copy_weights
+from pycox_dha._torch.inputs import InputSpec
+from pycox_dha._torch.ranks import default_device
 
 
-class NeuralState(pycox.models.base.SurvBase):  # type: ignore[name-defined]
+class NeuralState(pycox.models.base.SurvBase):
     """Keeps the net, the optimiser and what was learned from the data consistent."""
 
     def __init__(
@@ -42,7 +42,7 @@ class NeuralState(pycox.models.base.SurvBase):  # type: ignore[name-defined]
         self.random_state = None
         if random_state is not None:
             self.random_state = check_count(random_state, "random_state", 0)
-        self.loss = loss
+        self.loss: Any = loss
         self._spec: InputSpec | None = None
         self._checkpoints: dict[Any, Any] = {}
         self.net = net if isinstance(net, nn.Module) else nn.Identity()
@@ -73,22 +73,22 @@ class NeuralState(pycox.models.base.SurvBase):  # type: ignore[name-defined]
         if path in self._checkpoints:
             self._checkpoints[path] = copy_weights(self.module)
         else:
-            torch.save(_net_files.to_torch(self._state()), path, **kwargs)
+            torch.save(net_files.to_torch(self._state()), path, **kwargs)
 
     def load_model_weights(self, path: Any, **kwargs: Any) -> None:
         """Load a file of `save_model_weights`. `kwargs` go to `torch.load`."""
         if path in self._checkpoints:
             self.module.load_state_dict(self._checkpoints[path])
         else:
-            self._load(_net_files.read(path, **kwargs), path)
+            self._load(net_files.read(path, **kwargs), path)
 
     def save_net(self, path: Any, **kwargs: Any) -> None:
         """Save the net itself too, so that `load_net` needs no net of the same shape."""
-        torch.save(_net_files.to_torch(self._state()) | {"net": self.net}, path, **kwargs)
+        torch.save(net_files.to_torch(self._state()) | {"net": self.net}, path, **kwargs)
 
     def load_net(self, path: Any, **kwargs: Any) -> nn.Module:
         """Load a file of `save_net`, and train its net from now on."""
-        stored = _net_files.read(path, **kwargs)
+        stored = net_files.read(path, **kwargs)
         if not isinstance(stored, dict) or not isinstance(stored.get("net"), nn.Module):
             raise ValueError(f"{path} was not written by {type(self).__name__}.save_net.")
         self._load(stored, path, stored["net"])
@@ -133,14 +133,14 @@ class NeuralState(pycox.models.base.SurvBase):  # type: ignore[name-defined]
             columns = [None if c is None else decode_labels(c) for c in spec["columns"]]
             spec = InputSpec(**(spec | {"columns": columns}))
         self._spec = spec
-        self._set_learned(_net_files.to_numpy(state["learned"]))
-        self.module.to(self.device).load_state_dict(_net_files.to_torch(state["weights"]))
+        self._set_learned(net_files.to_numpy(state["learned"]))
+        self.module.to(self.device).load_state_dict(net_files.to_torch(state["weights"]))
 
     def _stored(self) -> dict[str, Any]:
         """Return the whole model for `save`."""
         self._fitted_spec()
         described = {"options": self._options(), "net": describe(self.net)}
-        return _net_files.to_numpy(self._state()) | described
+        return net_files.to_numpy(self._state()) | described
 
     @classmethod
     def _from_stored(cls, stored: dict[str, Any], net: nn.Module | None = None) -> Self:
@@ -208,8 +208,8 @@ class NeuralState(pycox.models.base.SurvBase):  # type: ignore[name-defined]
             raise
         finally:
             if always:
-                vars(self).clear()
-                vars(self).update(attributes)
+                self.__dict__.clear()
+                self.__dict__.update(attributes)
                 self.module.load_state_dict(weights)
                 self.module.zero_grad()
                 self.optimizer.optimizer.state.clear()

@@ -1,0 +1,1 @@
+"""The pycox models, and the training code that they share."""

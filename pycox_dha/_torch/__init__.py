@@ -1,0 +1,1 @@
+"""Torch parts that know of no model."""
