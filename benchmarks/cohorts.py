@@ -5,6 +5,8 @@ import pandas as pd
 from sklearn.model_selection import KFold
 from sksurv.util import Surv
 
+from pycox_dha import evaluation
+
 CATEGORICAL = {
     "support": ["x1", "x2", "x4", "x5", "x6"],
     "metabric": ["x4", "x5", "x6", "x7"],
@@ -45,3 +47,12 @@ def folds(X: pd.DataFrame) -> list[tuple[np.ndarray, np.ndarray]]:
 def horizons(y: np.ndarray) -> np.ndarray:
     """Return the 25, 50 and 75% quantiles of the event times."""
     return np.quantile(y["time"][y["event"]], [0.25, 0.5, 0.75])
+
+
+def fold_scores(
+    survival: np.ndarray, y: np.ndarray, train: np.ndarray, test: np.ndarray
+) -> dict[str, float]:
+    """Score the test rows' survival at `horizons`: Uno's C and Brier score, averaged over them."""
+    options = {"y_train": y[train], "times": horizons(y), "metrics": ["uno_c", "brier"]}
+    scores = evaluation.score(survival, None, y[test], **options)
+    return scores.groupby("metric", sort=False, observed=True)["value"].mean().to_dict()

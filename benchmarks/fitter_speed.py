@@ -4,20 +4,17 @@ Run `OMP_NUM_THREADS=1 python benchmarks/fitter_speed.py [peers] [scale] [small]
 `peers` needs `Rscript` with the `survival` package.
 """
 
-import json
-import resource
 import subprocess
 import sys
 import tempfile
-import time
 import warnings
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 import pandas as pd
 from lifelines import CoxPHFitter
 from lifelines.exceptions import StatisticalWarning
+from measure import in_new_process, run_parts, seconds
 from simulated import kkbox_like
 
 from pycox_dha import HarmonicCoxFitter
@@ -33,16 +30,6 @@ def table(n_rows: int, tied: bool = True, n_columns: int = 18) -> pd.DataFrame:
     df, durations, events, _ = kkbox_like(n_rows, n_columns, tied)
     df["duration"], df["event"] = durations, events
     return df
-
-
-def seconds(job: Callable[[], object], repeats: int = 1) -> float:
-    """Return the least CPU time of `repeats` runs."""
-    taken = []
-    for _ in range(repeats):
-        start = time.process_time()
-        job()
-        taken.append(time.process_time() - start)
-    return min(taken)
 
 
 def fit(name: str, df: pd.DataFrame, **options: object) -> CoxPHFitter:
@@ -76,19 +63,15 @@ def peers() -> None:
         print("".join(f", {name} {t:.2f} ({t / ours:.1f}x)" for name, t in others.items()))
 
 
-def alone(name: str, n_rows: str) -> None:
-    """Fit once, in a process whose peak memory is the table's and this fit's."""
-    df = table(int(n_rows))
-    taken = seconds(partial(fit, name, df))
-    print(json.dumps([taken, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9]))
+def timed_fit(name: str, n_rows: int) -> float:
+    return seconds(partial(fit, name, table(n_rows)))
 
 
 def scale() -> None:
     print("Whole days, 18 covariates, a process each")
     taken = {}
     for name, n_rows in (("harmonic", 280_000), ("harmonic", 2_800_000), ("lifelines", 2_800_000)):
-        output = subprocess.check_output([sys.executable, __file__, "alone", name, str(n_rows)])
-        taken[name, n_rows], peak = json.loads(output)
+        taken[name, n_rows], peak = in_new_process(timed_fit, name, n_rows)
         print(f"  {name}, {n_rows:,} rows: {taken[name, n_rows]:.2f} s, peak {peak:.2f} GB")
     growth = taken["harmonic", 2_800_000] / taken["harmonic", 280_000]
     print(f"  ten times the rows: {growth:.1f} times the time")
@@ -132,9 +115,4 @@ def imports() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"peers": peers, "scale": scale, "small": small, "imports": imports}
-    if sys.argv[1:2] == ["alone"]:
-        alone(*sys.argv[2:])
-    else:
-        for part in sys.argv[1:] or parts:
-            parts[part]()
+    run_parts(peers, scale, small, imports)

@@ -31,6 +31,13 @@ def step_lookup(curves: pd.DataFrame, times: np.ndarray) -> np.ndarray:
     return padded[np.searchsorted(curves.index, times, side="right")].T
 
 
+def fit_until_stalled(model: tt.Model, data: tuple, val_data: tuple) -> None:
+    """Train a pycox model in batches of 256 with the default early stopping."""
+    with tempfile.TemporaryDirectory() as folder:
+        stopping = tt.callbacks.EarlyStopping(file_path=Path(folder) / "best.pt")
+        model.fit(*data, 256, 512, [stopping], False, val_data=val_data)
+
+
 class Peer(BaseEstimator):
     """Shared preprocessing. Subclasses give `fit_matrix`, and `curves` or `survival`."""
 
@@ -96,10 +103,9 @@ class PycoxPeer(Peer):
         durations, events = y["time"].astype("float32"), y["event"].astype("float32")
         self.model_, labels = self.build(x.shape[1], durations[train], events[train])
         val_data = self.validation(tt.tuplefy(x[val], labels(durations[val], events[val])))
-        with tempfile.TemporaryDirectory() as folder:
-            stopping = tt.callbacks.EarlyStopping(file_path=Path(folder) / "best.pt")
-            target = labels(durations[train], events[train])
-            self.model_.fit(x[train], target, 256, 512, [stopping], False, val_data=val_data)
+        fit_until_stalled(
+            self.model_, (x[train], labels(durations[train], events[train])), val_data
+        )
         if hasattr(self.model_, "compute_baseline_hazards"):
             self.model_.compute_baseline_hazards()
 

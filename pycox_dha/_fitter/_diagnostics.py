@@ -9,12 +9,12 @@ from lifelines.fitters.mixins import ProportionalHazardMixin
 from scipy import special
 
 from pycox_dha._data.checks import listed
-from pycox_dha._fitter._concordance import concordance
 from pycox_dha._fitter._equation import Point
 from pycox_dha._fitter._fit import Fit, build_equation
 from pycox_dha._fitter._likelihood import PartialLikelihood, Ties
 from pycox_dha._fitter._predict import by_stratum, log_risks
 from pycox_dha._fitter._sample import Sample
+from pycox_dha._maths.concordance import within_risk_sets
 from pycox_dha._maths.weights import HarmonicWeights
 
 RESIDUALS = ("martingale", "deviance", "schoenfeld", "scaled_schoenfeld", "score", "delta_beta")
@@ -31,7 +31,7 @@ def score(fit: Fit, df: pd.DataFrame, method: str) -> float:
     sample = Sample.read(df, roles, need_events=method == "concordance_index")
     scores, weights = log_risks(fit, sample.df), sample.target.weights
     if method == "concordance_index":
-        return concordance(sample.risk_sets, scores, weights)
+        return within_risk_sets(sample.risk_sets, scores, weights)
     scores -= (scores.max() + scores.min()) / 2
     no_covariates, risks = np.empty((len(scores), 0)), weights * np.exp(scores)
     likelihood = PartialLikelihood(Ties(sample.risk_sets), no_covariates, scores, weights, risks)

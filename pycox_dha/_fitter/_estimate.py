@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from pycox_dha._fitter._concordance import concordance
 from pycox_dha._fitter._equation import Point
 from pycox_dha._maths.breslow import Baseline, breslow
+from pycox_dha._maths.concordance import within_risk_sets
 from pycox_dha._maths.risk_sets import group_sums
 
 
@@ -88,7 +88,7 @@ class Estimate:
             n_events=int(sets.is_event.sum()),
             n_units=len(scores) if sample.units is None else int(sample.units.max()) + 1,
             variance_units=sample.unit_name if sandwich else None,
-            lazy_concordance=partial(concordance, sets, scores, given),
+            lazy_concordance=partial(within_risk_sets, sets, scores, given),
         )
 
     def concordance(self) -> float:

@@ -10,6 +10,7 @@ import numpy as np
 
 from pycox_dha._data.checks import as_numbers, refuse_rows
 from pycox_dha._data.target import Target
+from pycox_dha._maths.risk_sets import RiskSets
 
 TIED_RISK = 1e-8  # risk scores this close are tied, as in scikit-survival
 _CROWDED = 8  # events on one step of the curves from which sorting beats comparing
@@ -48,6 +49,14 @@ def harrell(target: Target, risk: np.ndarray) -> float:
     cases = np.flatnonzero(target.events)
     weights = 1.0 if target.weights is None else target.weights[cases]
     return require_pairs(risk_pairs(target, risk, cases).share(weights))
+
+
+def within_risk_sets(risk_sets: RiskSets, risk: np.ndarray, weights: np.ndarray) -> float:
+    """Return Harrell's C over the pairs that share a risk set, or NaN if there are none."""
+    # Positions serve as times. Strata lie end to end in them, so no pair spans two.
+    target = Target(risk_sets.last + 1.0, risk_sets.is_event, risk_sets.first + 0.0, weights)
+    cases = np.flatnonzero(risk_sets.is_event)
+    return risk_pairs(target, risk, cases).share(weights[cases])
 
 
 def require_pairs(concordance: float) -> float:

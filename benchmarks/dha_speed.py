@@ -1,0 +1,92 @@
+"""DHA(net) and HarmonicCoxPH beside pycox's models, in CPU seconds.
+
+Run `OMP_NUM_THREADS=1 python benchmarks/dha_speed.py [cohorts_side_by_side] [epochs]`.
+"""
+
+import warnings
+from functools import partial
+
+import cohorts
+import numpy as np
+import pandas as pd
+import peers
+import torchtuples as tt
+from measure import run_parts, seconds, timed
+from pycox.models import CoxPH
+from simulated import kkbox_like
+
+from pycox_dha import DHA, HarmonicCoxPH
+from pycox_dha.nets import TwoTowerNet
+
+COHORTS = ["support", "flchain", "dataDIVAT1", "rhc", "support2", "metabric", "gbsg"]
+
+
+class DefaultDHA(peers.Peer):
+    def fit_matrix(self, x: np.ndarray, y: np.ndarray) -> None:
+        self.model_ = DHA(TwoTowerNet(x.shape[1]), random_state=0)
+        self.model_.fit(x, y, verbose=False)
+
+    def curves(self, x: np.ndarray) -> pd.DataFrame:
+        return self.model_.predict_surv_df(x)
+
+    def survival(self, x: np.ndarray, times: np.ndarray) -> np.ndarray:
+        return self.model_.predict_surv(x, times)
+
+
+def one_fold(
+    X: pd.DataFrame, y: np.ndarray, train: np.ndarray, test: np.ndarray
+) -> dict[str, float]:
+    encoder = peers.Cox().fit(X.iloc[train], y[train])
+    x, x_test = encoder.matrix(X.iloc[train]), encoder.matrix(X.iloc[test])
+    dha, cox_time = DefaultDHA(), peers.CoxTime()
+    row = {}
+    for name, model in (("DHA", dha), ("PCHazard", peers.PCHazard()), ("Cox-Time", cox_time)):
+        fitting = seconds(partial(model.fit_matrix, x, y[train]))
+        curves, predicting = timed(model.curves, x_test)
+        row[name] = fitting + predicting
+    row["Cox-Time predict"] = predicting
+    row["DHA predict"] = seconds(partial(dha.model_.predict_surv_df, x_test, curves.index))
+    return cohorts.fold_scores(dha.survival(x_test, cohorts.horizons(y)), y, train, test) | row
+
+
+def cohorts_side_by_side() -> None:
+    """Time each model from `fit` to test curves, and prediction at Cox-Time's own times."""
+    X, y = cohorts.load("gbsg")
+    one_fold(X, y, *cohorts.folds(X)[0])  # imports and first calls are not counted
+    rows = {}
+    for name in COHORTS:
+        X, y = cohorts.load(name)
+        folds = pd.DataFrame([one_fold(X, y, *fold) for fold in cohorts.folds(X)])
+        rows[name] = {"rows": len(X), **folds.mean()}
+    table = pd.DataFrame(rows).T
+    print(table.round(4).to_string())
+    for label, large in (
+        ("4,000 rows or more", table[table.rows >= 4000]),
+        ("SUPPORT and FLCHAIN", table[:2]),
+    ):
+        pairs = [("Cox-Time", "DHA"), ("PCHazard", "DHA"), ("Cox-Time predict", "DHA predict")]
+        ratios = [f"{a} {np.exp(np.log(large[a] / large[b]).mean()):.1f}x" for a, b in pairs]
+        print(f"Geometric mean of time over DHA's, {label}:", ", ".join(ratios))
+
+
+def epochs() -> None:
+    """Time an epoch of 20,000 rows in batches of 256."""
+    X, durations, events, _ = kkbox_like(20_000)
+    x, durations = X.to_numpy("float32"), durations.astype("float32")
+    causes = events * (1 + np.arange(len(x)) % 3)
+    tower = partial(tt.practical.MLPVanilla, 18, out_features=1, **peers.NET)
+    models = {
+        "pycox CoxPH": (CoxPH(tower(), tt.optim.Adam), events.astype("float32")),
+        "HarmonicCoxPH": (HarmonicCoxPH(tower(), tt.optim.Adam), events),
+        "DHA, one cause": (DHA(TwoTowerNet(18)), events),
+        "DHA, three causes": (DHA(TwoTowerNet(18), n_causes=3), causes),
+        "DHA, gamma=10": (DHA(TwoTowerNet(18), gamma=10), events),
+    }
+    for name, (model, codes) in models.items():
+        taken = seconds(partial(model.fit, x, (durations, codes), 256, 10, verbose=False), 3)
+        print(f"{name}: {100 * taken:.0f} ms an epoch")
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    run_parts(cohorts_side_by_side, epochs)
