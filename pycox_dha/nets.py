@@ -82,7 +82,12 @@ class _SplitNet(nn.Module):
         The shape is (n, M), or (n, M, n_causes) with several causes.
         """
         subject = self.covariate_tower(self.first(x if self.features is None else self.features(x)))
-        return self.shared(subject.unsqueeze(1) + self.time_tower(time.unsqueeze(2))).squeeze(2)
+        subject, moment = subject.unsqueeze(1), self.time_tower(time.unsqueeze(2))
+        if len(moment) > 1 or not x.is_cpu:
+            return self.shared(subject + moment).squeeze(2)
+        # On a grid of times, a few subjects at once keep the hidden layer in the CPU's cache.
+        parts = subject.split(1 + 2**17 // moment.numel())
+        return torch.cat([self.shared(part + moment) for part in parts]).squeeze(2)
 
     def _weight_sum(self) -> float:
         return sum(float(p.detach().cpu().double().abs().sum()) for p in self.parameters())

@@ -145,4 +145,8 @@ def _rows(table: np.ndarray, cell: np.ndarray) -> np.ndarray:
 
 
 def _running(steps: np.ndarray) -> np.ndarray:
-    return np.cumulative_sum(steps, axis=0, include_initial=True)
+    """Return the running sums down the first axis, from 0. Row by row is faster than cumsum."""
+    sums = np.zeros((len(steps) + 1, *steps.shape[1:]))
+    for before, step, after in zip(sums, steps, sums[1:], strict=False):
+        np.add(before, step, out=after)
+    return sums

@@ -164,7 +164,7 @@ class TimeScale:
         end = self.levels[-1]
         if self.kind == "linear":
             return np.linspace(0, end, 513)
-        squashed = np.linspace(0, end / (end + self.median), 65)
+        squashed = np.linspace(0, end / (end + self.median), 49)
         return np.append(self.median * squashed[:-1] / (1 - squashed[:-1]), end)
 
     @cached_property

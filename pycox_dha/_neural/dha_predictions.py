@@ -61,7 +61,7 @@ class Options(TypedDict, total=False):
 class Predictions:
     """The `predict_*` methods of `DHA`. In each, `times` defaults to `duration_index`."""
 
-    _CHUNK = 256
+    _CHUNK = 512
 
     if TYPE_CHECKING:
 

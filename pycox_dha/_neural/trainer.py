@@ -133,12 +133,16 @@ class Trainer:
         model = self.model
         if self.val_batches is None:
             return dict.fromkeys(model.metrics, math.nan)
-        means = Means(model.metrics)
+        means, n_rows = Means(model.metrics), 0
         with evaluating(model.module, model.loss):
             for batch in self.val_batches:
                 scores = model._batch_metrics(model.module, batch, model.metrics, self._previous)
                 means.add(scores, len(batch.fields), model._loss_mass(batch))
+                n_rows += len(batch.fields)
             result = means.result(self.ranks)
+            model.fit_info["val_rows"] = int(self.ranks.sum(torch.tensor(n_rows)))
+            if not model.fit_info["val_rows"]:
+                raise ValueError("The validation data has no rows.")
             if self._previous is not None:
                 for name in filter(is_loss, result):
                     result[name] += model.val_metrics.scores[name]["score"][-1]

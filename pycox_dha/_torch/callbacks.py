@@ -11,8 +11,9 @@ from tqdm.auto import tqdm
 
 from pycox_dha._torch.ranks import Ranks
 
-_PATIENCE_STEPS = 150  # training stops after this long without a gain, but within 2 to 30 epochs
-_TOLERANCE = 1e-4
+_PATIENCE_STEPS = 100  # training stops after this long without a gain, but within 2 to 30 epochs
+_GAIN = 0.3  # of log-likelihood over all validation rows: less than this is no gain
+_LEAST_GAIN = 1e-4  # a row
 
 
 def is_loss(name: str) -> bool:
@@ -92,7 +93,7 @@ class StopWhenStalled(cb.Callback):
         if loss < self._best:
             self._best, self._weights = loss, copy_weights(self.module)
         self._waited += 1
-        if loss < self._last_gain - _TOLERANCE:
+        if loss < self._last_gain - max(_GAIN / self.model.fit_info["val_rows"], _LEAST_GAIN):
             self._last_gain, self._waited = loss, 0
         return self._waited >= self._patience
 
