@@ -70,15 +70,28 @@ class ScikitSurvivalPeer(Peer):
 
 class Cox(ScikitSurvivalPeer):
     def fit_matrix(self, x: np.ndarray, y: np.ndarray) -> None:
-        self.model_ = CoxPHSurvivalAnalysis(alpha=0.01).fit(x.astype(float), y)
+        # A ridge fit lies in the span of the rows, so a wide table can be rotated onto it.
+        wide = x.shape[1] > len(x)
+        self.basis_ = np.linalg.svd(x, full_matrices=False)[2].T if wide else np.eye(x.shape[1])
+        self.model_ = CoxPHSurvivalAnalysis(alpha=0.01).fit(x.astype(float) @ self.basis_, y)
+
+    def curves(self, x: np.ndarray) -> pd.DataFrame:
+        return super().curves(x @ self.basis_)
 
 
 class Forest(ScikitSurvivalPeer):
+    def build(self) -> RandomSurvivalForest:
+        return RandomSurvivalForest(100, min_samples_split=50, min_samples_leaf=20, random_state=0)
+
     def fit_matrix(self, x: np.ndarray, y: np.ndarray) -> None:
-        forest = RandomSurvivalForest(
-            100, min_samples_split=50, min_samples_leaf=20, random_state=0
-        )
-        self.model_ = forest.fit(x, y)
+        self.model_ = self.build().fit(x, y)
+
+    def survival(self, x: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """Average the leaves at `times` alone. The forest's own method does so at every time."""
+        steps = np.searchsorted(self.model_.unique_times_, times, side="right") - 1
+        trees = [tree.tree_ for tree in self.model_.estimators_]
+        values = np.mean([tree.value[:, steps, 1][tree.apply(x)] for tree in trees], axis=0)
+        return np.where(steps < 0, 1, values)
 
 
 class SurvivalBoost(Peer):
