@@ -11,7 +11,7 @@ Its fourth table is on a private cohort. Times are processor times.
 import argparse
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "paper's": {"time_scale": "linear", "sampler": "uniform", "average_weights": False},
 }
 BINS = [2, 5, 10, 20, 50, 100, 300]
-TRAINING_SAMPLES = [1, 3, 16, 64]
+TRAINING_SAMPLES = [1, 3, 16, 64, 512]
 PREDICTION_SAMPLES = [4, 16, 64, 256, 512]
 DENSITY_TARGET = 0.12
 
@@ -226,7 +226,8 @@ def bins(output: Path) -> Iterator[str]:
     yield markdown(
         "DeepHit's sensitivity to bins, on SUPPORT",
         [{"Model": name, **tested_cells(summary.loc[name])} for name in models],
-        f"Means of five folds and three horizons, tested against {A2}. Bins are quantiles.",
+        f"Means of five folds and three horizons, tested against {A2}. Bins are quantiles, "
+        "counted by their edges as in pycox, so 2 is a single interval.",
     )
 
 
@@ -247,37 +248,37 @@ def training_samples() -> str:
     )
 
 
-def timed_survival(
-    model: DHA, x: np.ndarray, times: np.ndarray, count: int | None
+def timed(
+    predict: Callable[..., np.ndarray], *args: Any, **options: Any
 ) -> tuple[np.ndarray, float]:
-    """Return survival from `count` samples or by quadrature, and the best of three timings."""
+    """Return a prediction, and the best of three timings in milliseconds."""
     seconds = []
     for _ in range(3):
         started = time.process_time()
-        survival = model.predict_surv(x, times, n_time_samples=count)
+        survival = predict(*args, **options)
         seconds.append(time.process_time() - started)
-    return survival, min(seconds)
+    return survival, 1000 * min(seconds)
 
 
 def prediction_samples(output: Path) -> str:
     """Tabulate the error and cost of sampled predictions, beside those of quadrature."""
     X, y = cohorts.load("metabric")
     (train, test), times, rows = cohorts.folds(X)[0], cohorts.horizons(y), []
-    figure, ax = plt.subplots(figsize=(6.5, 4), layout="tight")
+    figure, ax = plt.subplots(figsize=(9, 4), layout="tight")
     for recipe, options in RECIPES.items():
         fitted = Hazard(options=options).fit(X.iloc[train], y[train])
         x, points = fitted.matrix(X.iloc[test]), {}
         exact = fitted.survival(x, times)
         for count in [None, *PREDICTION_SAMPLES]:
-            survival, seconds = timed_survival(fitted.model_, x, times, count)
+            survival, cost = timed(fitted.model_.predict_surv, x, times, n_time_samples=count)
             scores = score(survival, None, y[test], y_train=y[train], times=times)
             means = scores.groupby("metric")["value"].mean()
-            points[count] = 1000 * seconds, np.abs(survival - exact).mean()
+            points[count] = cost, np.abs(survival - exact).mean()
             rows.append(
                 {"Model": recipe, "Samples": count or "quadrature"}
                 | {label: f"{means[metric]:.4f}" for metric, label in METRICS.items()}
                 | {"Gap": f"{points[count][1]:.1e}" if count else ""}
-                | {"Milliseconds": f"{points[count][0]:.1f}"}
+                | {"Milliseconds": f"{cost:.1f}"}
             )
         quadrature, _ = points.pop(None)
         (line,) = ax.loglog(*zip(*points.values(), strict=True), "o-", label=f"{recipe}, sampled")
@@ -285,14 +286,18 @@ def prediction_samples(output: Path) -> str:
         for count, point in points.items():
             ax.annotate(str(count), point, (4, 4), textcoords="offset points")
     ax.set(xlabel="Milliseconds", ylabel="Mean gap from quadrature", title="Samples in prediction")
-    ax.legend()
+    ax.margins(0.1)
+    ax.legend(loc="upper left", bbox_to_anchor=(1, 1))
     figure.savefig(output / "dha-samples.png")
+    cox_time = peers.CoxTime().fit(X.iloc[train], y[train])
+    _, cox_time_cost = timed(cox_time.survival, cox_time.matrix(X.iloc[test]), times)
     return markdown(
         "Samples in prediction, on METABRIC",
         rows,
         f"One fold's {len(test)} test rows at three horizons, from models trained with 3 samples. "
         "The gap is the mean absolute difference in survival from quadrature. Sampling draws "
-        "afresh for each horizon, so its cost grows with their number.",
+        "afresh for each horizon, so its cost grows with their number. Cox-Time, which must "
+        f"evaluate its net at every training event time, takes {cox_time_cost:.0f} ms.",
     )
 
 
