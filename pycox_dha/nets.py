@@ -7,7 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from pycox_dha._data.checks import check_count
-from pycox_dha._torch.layers import ACTIVATIONS, Features, ResizableLinear, SubjectDropout
+from pycox_dha._torch.layers import (
+    ACTIVATIONS,
+    Features,
+    ResizableLinear,
+    SubjectDropout,
+    weight_sum,
+)
 
 __all__ = ["ConcatNet", "SequenceEncoder", "TwoTowerNet"]
 
@@ -55,7 +61,7 @@ class _SplitNet(nn.Module):
         self.time_tower = nn.Sequential(nn.Linear(1, time_sizes[0]), *layers(time_sizes, 0))
         self.shared = nn.Sequential(*layers([width] * shared_depth + [1], dropout))
         self.register_buffer("adapted", torch.tensor(False))
-        self._fingerprint = self._weight_sum()
+        self._fingerprint = weight_sum(self)
 
     def adapt(self, x: Tensor, n_causes: int) -> None:
         """Fit the input features to the rows `x`, and give the net an output for each cause.
@@ -65,7 +71,7 @@ class _SplitNet(nn.Module):
         """
         last = self.shared[-1]
         assert isinstance(last, ResizableLinear)
-        untouched = not self.adapted and abs(self._weight_sum() - self._fingerprint) < 1e-9
+        untouched = not self.adapted and abs(weight_sum(self) - self._fingerprint) < 1e-9
         last.resize(last.in_features, n_causes)
         if untouched:
             if self.features is not None:
@@ -74,6 +80,8 @@ class _SplitNet(nn.Module):
             for module in self.modules():
                 if isinstance(module, nn.Linear):
                     module.reset_parameters()
+        elif self.features is not None:
+            self.features.readapt(x)
         self.get_buffer("adapted").fill_(True)
 
     def forward(self, x: Tensor, time: Tensor) -> Tensor:
@@ -88,9 +96,6 @@ class _SplitNet(nn.Module):
         # On a grid of times, a few subjects at once keep the hidden layer in the CPU's cache.
         parts = subject.split(1 + 2**17 // moment.numel())
         return torch.cat([self.shared(part + moment) for part in parts]).squeeze(2)
-
-    def _weight_sum(self) -> float:
-        return sum(float(p.detach().cpu().double().abs().sum()) for p in self.parameters())
 
 
 class ConcatNet(_SplitNet):
@@ -215,7 +220,8 @@ class SequenceEncoder(nn.Module):
             last = states[:, -1]
         else:
             lengths = lengths.reshape(-1).long()
-            if ((lengths < 0) | (lengths > histories.shape[1])).any():
+            # On a GPU the check would stall every step, and the indexing makes its own.
+            if lengths.is_cpu and ((lengths < 0) | (lengths > histories.shape[1])).any():
                 raise ValueError(f"lengths must be from 0 to the {histories.shape[1]} steps given.")
             last = states[torch.arange(len(states), device=states.device), lengths]
         return last if static is None else torch.cat([last, static.reshape(len(last), -1)], dim=1)

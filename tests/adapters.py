@@ -24,7 +24,7 @@ def outcome_frame(durations, events, entry):
 class Adapter:
     is_dha = imputes = needs_full_rank = False
     scales = True
-    noise = 0.04  # mean difference in survival between seeds
+    noise = 0.1  # the most that one net's mean survival differs between seeds, on 300 rows
 
     def __init__(self, n_columns=3, **options):
         self.model = self.build(n_columns, **options)
@@ -97,7 +97,7 @@ class Estimator(Adapter):
 
 
 class EstimatorDHA(Estimator):
-    is_dha = True
+    is_dha, noise = True, 0.04
 
     def build(self, n_columns, **options):
         return DHASurvivalAnalysis(random_state=0, **options)

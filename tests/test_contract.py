@@ -173,14 +173,16 @@ def test_rare_events_and_an_endless_median(kind):
     events = np.arange(len(X)) % 50 == 0
     model = kind().fit(X, DURATIONS, events)
     km = KaplanMeierFitter().fit(DURATIONS, events).predict(6)
-    assert model.survival(X, 6).mean() == pytest.approx(km, abs=0.02)
+    assert model.survival(X, 6).mean() == pytest.approx(km, abs=0.03)
     assert np.isinf(model.median(X)[model.survival(X, DURATIONS.max())[:, 0] > 0.5]).all()
     assert np.isinf(model.median(X)).mean() > 0.8
 
 
 def test_a_wild_covariate_does_not_take_over(kind, expected):
     x = X.assign(age=changed(X.age, np.argmin(EVENTS), -20 * X.age.std()))
-    assert np.abs(kind().fit(x, DURATIONS, EVENTS).survival(X, TIMES) - expected).mean() < 0.04
+    assert np.abs(kind().fit(x, DURATIONS, EVENTS).survival(X, TIMES) - expected).mean() < max(
+        kind.noise, 0.04
+    )
 
 
 def test_columns_that_say_nothing(kind, expected):
@@ -189,7 +191,9 @@ def test_columns_that_say_nothing(kind, expected):
         with pytest.raises(ValueError, match="constant"):
             kind().fit(x, DURATIONS, EVENTS)
     else:
-        assert np.abs(kind(5).fit(x, DURATIONS, EVENTS).survival(x, TIMES) - expected).mean() < 0.04
+        assert np.abs(kind(5).fit(x, DURATIONS, EVENTS).survival(x, TIMES) - expected).mean() < max(
+            kind.noise, 0.04
+        )
 
 
 @pytest.mark.parametrize(

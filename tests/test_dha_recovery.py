@@ -85,7 +85,7 @@ def test_a_covariate_that_changes():
     entry, ids = np.r_[np.zeros(3000), switch[late]], np.r_[np.arange(3000), np.flatnonzero(late)]
     x, events = (entry > 0)[:, None], np.r_[~late, np.ones(late.sum())]
     model = fit(x, Target(stop, events, entry), groups=ids)
-    curve = model.predict_surv([[0], [1]], [2, 4, 6], entry=[0, 3])
+    curve = model.predict_surv([[0], [1]], [2, 4, 6], entry=[0, 3], groups=[1, 1])
     np.testing.assert_allclose(curve, np.exp([[-0.2, -0.7, -1.5]]), atol=0.03)
 
 

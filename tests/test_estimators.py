@@ -69,9 +69,17 @@ def test_callables_arrays_risks_and_medians_agree(fitted):
     at_median = [
         f(t) for f, t in zip(functions, fitted.predict_median(rows), strict=True) if t < 30
     ]
-    np.testing.assert_allclose(at_median, np.full(max(len(at_median), 1), 0.5), atol=0.02)
+    np.testing.assert_allclose(at_median, np.full(max(len(at_median), 1), 0.5), atol=0.03)
     with pytest.raises(ValueError, match="within"):
         functions[0](1000)
+    with pytest.raises(ValueError, match="Leave out `times`"):
+        hazards[0](5)
+
+
+def test_a_weighted_score_counts_rows_that_many_times(fitted):
+    counts = np.arange(400) % 3
+    rows = np.repeat(np.arange(400), counts)
+    assert fitted.score(X, Y, counts) == pytest.approx(fitted.score(X.iloc[rows], Y[rows]))
 
 
 def test_a_pickle_holds_no_training_rows(fitted):

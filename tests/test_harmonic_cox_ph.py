@@ -86,3 +86,21 @@ def test_delayed_entry_and_several_outputs_are_refused():
         linear().fit(X, Target(*TARGET, TARGET[0] / 2))
     with pytest.raises(ValueError, match="one score a row"):
         HarmonicCoxPH(nn.Linear(3, 2)).fit(X, TARGET)
+
+
+def test_a_baseline_never_outlives_the_weights_that_it_was_computed_for():
+    model = linear()
+    model.fit(X, TARGET, epochs=1, verbose=False)
+    assert model.compute_baseline_hazards(max_duration=3).index.max() <= 3
+    assert model.compute_baseline_hazards().index.max() == TARGET[0].max()
+    nn.init.ones_(model.net.weight)
+    for call in (model.compute_baseline_hazards, lambda: model.predict_surv_df(X)):
+        with pytest.raises(ValueError, match="weights have changed"):
+            call()
+    model.compute_baseline_hazards(X, TARGET)
+    assert model.predict_surv(X).shape == (600, 600)
+
+
+def test_validation_rows_without_events_are_refused():
+    with pytest.raises(ValueError, match="none of the events"):
+        linear().fit(X, TARGET, val_data=(X, (TARGET[0], 0 * TARGET[1])))

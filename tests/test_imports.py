@@ -8,7 +8,9 @@ import pytest
 
 
 def run(code, **options):
-    return subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True, **options).stdout
+    return subprocess.run(
+        [sys.executable, "-c", code], check=True, capture_output=True, text=True, **options
+    ).stdout
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,8 @@ from lifelines import KaplanMeierFitter
 from torch.utils.data import IterableDataset
 
 from pycox_dha import DHA, HarmonicCoxPH, Target
-from pycox_dha._torch import batches as _batches
+from pycox_dha._torch import samples
+from pycox_dha.nets import TwoTowerNet
 
 X, TARGET = simulate.exponential()
 VAL = simulate.exponential(200, 1)
@@ -86,7 +87,7 @@ def test_a_checkpoint_that_the_user_keeps_is_written(new, tmp_path):
     model, other = new(), new(seed=1)
     model.fit(X, TARGET, 64, 3, [keep], val_data=VAL, **QUIET)
     other.load_model_weights(tmp_path / "best.pt")
-    assert other.score_in_batches(*VAL) == model.score_in_batches(*VAL)
+    np.testing.assert_array_equal(curves(other), curves(model))
 
 
 def test_metrics_and_other_callbacks(new):
@@ -122,8 +123,9 @@ def test_the_rate_finder_sets_a_rate_and_changes_nothing_else(new, optimizer):
     assert len(model.fit(X, TARGET, epochs=1, **QUIET).to_pandas()) == 2
 
 
+@pytest.mark.filterwarnings("ignore:This overload of add")  # in torchtuples' weight decay
 def test_the_rate_finder_works_before_any_fit(new):
-    model = new(tt.optim.Adam)
+    model = new(tt.optim.AdamWR(decoupled_weight_decay=0.01))
     assert len(model.lr_finder(X, TARGET, 64, n_steps=20, tolerance=50).plot().lines) == 1
     model.fit(X, TARGET, epochs=1, **QUIET)
     assert len(model.optimizer.param_groups[0]["params"]) == len(list(model.module.parameters()))
@@ -254,8 +256,8 @@ def test_a_stream_is_checked_as_it_is_read(new):
 
 
 def test_a_streams_sample_is_bounded_uniform_and_keeps_the_last_time(monkeypatch):
-    monkeypatch.setattr(_batches, "SAMPLE_SIZE", 1000)
-    sample = _batches.StreamSample()
+    monkeypatch.setattr(samples, "SAMPLE_SIZE", 1000)
+    sample = samples.StreamSample()
     for durations in np.arange(50_000.0).reshape(-1, 100):
         sample.add(Target(durations, np.ones(100)))
         assert sum(part.shape[1] for part in sample._parts) <= 1250
@@ -284,3 +286,62 @@ def test_a_gpu_fit_predicts_the_same_on_the_cpu(new):
     assert all(p.is_cuda for p in model.module.parameters())
     model.set_device("cpu")
     np.testing.assert_allclose(curves(model), on_gpu, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "net", [lambda: TwoTowerNet(3), lambda: tt.practical.MLPVanilla(3, [np.int64(4)], 2)]
+)
+def test_save_net_reloads_our_nets_and_numpy_sizes(net, tmp_path):
+    model, weighted = DHA(net()), Target(*TARGET, weights=np.full(len(X), 50))
+    model.fit(X, weighted, epochs=1, **QUIET)
+    model.save_net(tmp_path / "net.pt")
+    other = DHA(tmp_path / "net.pt")
+    np.testing.assert_array_equal(curves(other), curves(model))
+    assert other.score_in_batches(X, weighted) == model.score_in_batches(X, weighted)
+
+
+def test_stopping_on_a_metric_that_is_never_a_number_is_an_error(new):
+    stopping, metrics = tt.callbacks.EarlyStopping("odd"), {"odd": lambda *_: torch.tensor(np.nan)}
+    with pytest.raises(ValueError, match="NaN in every epoch"):
+        new().fit(X, TARGET, 256, 2, [stopping], metrics=metrics, **QUIET)
+
+
+def test_a_stopping_rule_of_the_users_is_left_in_charge(new):
+    class StopAtSixty(tt.callbacks.Callback):
+        def on_epoch_end(self):
+            return self.model.log.epoch == 59
+
+    for options in ({"callbacks": [StopAtSixty()]}, {"epochs": 60, "early_stopping": False}):
+        assert (
+            new(tt.optim.SGD(0.0)).fit(X, TARGET, 600, val_data=VAL, **options, **QUIET).epoch == 60
+        )
+
+
+def test_callbacks_that_are_no_stopping_rule_do_not_act_as_one(new):
+    assert new().fit(X, TARGET, 256, 3, [tt.callbacks.StopIfExplodeOrNan()], **QUIET).epoch == 3
+    assert (
+        new(tt.optim.Adam(0.05))
+        .fit(X, TARGET, callbacks=[tt.callbacks.BestWeights()], **QUIET)
+        .epoch
+        < 300
+    )
+
+
+@pytest.mark.parametrize("kind", [DHA, HarmonicCoxPH])
+def test_lazy_layers_and_integers_beside_codes(kind):
+    class Mixed(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear, self.embedding = torch.nn.LazyLinear(1), torch.nn.Embedding(2, 1)
+
+        def forward(self, numbers, codes):
+            return self.linear(numbers) + self.embedding(codes)
+
+    results = []
+    for dtype in ("int64", "float32"):
+        inputs = X.round().astype(dtype), np.arange(len(X)) % 2
+        torch.manual_seed(0)
+        model = kind(Mixed(), random_state=0)
+        model.fit(inputs, TARGET, epochs=1, **QUIET)
+        results.append(model.predict_surv(inputs))
+    np.testing.assert_array_equal(*results)

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 MAX_PREDICTED_VALUES = 2**29  # 4 GiB of float64
+NUMBER_KINDS = ("integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty")
 
 
 class ExtrapolationWarning(UserWarning):
@@ -42,7 +43,7 @@ def as_numbers(values: Any, name: str) -> np.ndarray:
     array = np.asarray(values)
     if array.dtype.kind == "O":
         kind = pd.api.types.infer_dtype(array.ravel(), skipna=True)
-        if kind in ("integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"):
+        if kind in NUMBER_KINDS:
             return np.where(pd.isna(array), np.nan, array).astype(float)
     elif array.dtype.kind in "biuf":
         return array
@@ -89,6 +90,13 @@ def per_row(values: Any, n_rows: int, name: str) -> np.ndarray:
             f"{name} has {len(array)} values for {n_rows} rows. Give one, or one a row."
         )
     return np.broadcast_to(array, n_rows)
+
+
+def remaining_times(times: np.ndarray, conditional_after: Any) -> np.ndarray:
+    """Return a model's default `times`, counted from the earliest of `conditional_after`."""
+    if conditional_after is None:
+        return times
+    return np.unique((times - as_times(conditional_after, "conditional_after").min()).clip(0))
 
 
 def check_count(value: Any, name: str, least: int = 1) -> int:

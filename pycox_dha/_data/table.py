@@ -1,6 +1,7 @@
 """A raw table as a numeric matrix."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
@@ -11,15 +12,14 @@ from sklearn.impute import SimpleImputer
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.utils import check_array
 
-from pycox_dha._data.checks import as_numbers, listed, select_columns
+from pycox_dha._data.checks import NUMBER_KINDS, as_numbers, listed, select_columns, warn
 from pycox_dha._data.labels import decode_labels, encode_labels
 
-_FIT_ROWS = 200_000  # of a longer table, this many evenly spaced rows set medians and scales
+_MEDIAN_ROWS = 200_000  # a longer table takes its medians from a sample of this many rows
 _BLOCK_VALUES = 2**22
 _MAX_LEVELS = 100
 _MIN_LEVEL_ROWS = 5
 _MISSING, _RARE = "\0missing", "\0rare"
-_NUMBER_KINDS = ("integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty")
 _DATE_KINDS = ("datetime64", "datetime", "date", "time", "period")
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DATE_TEXT = (
@@ -31,10 +31,10 @@ _DATE_TEXT = (
 class TableEncoder(TransformerMixin, BaseEstimator):
     """Impute, standardise and one-hot encode a DataFrame or array.
 
-    A number is imputed by its median and standardised, with a flag if it had gaps. Text and
-    categories become centred dummies, in which rare levels share one column, a gap is a level,
-    and an unseen level reads as the average. scikit-learn learns all of this. It is then kept
-    and applied as plain arrays, which makes a one-row prediction fast and the state storable.
+    A number is imputed by its median, centred on it and scaled to unit deviation, with a flag
+    if it had gaps. Text and categories become centred dummies, in which rare levels share one
+    column, a gap is a level, and an unseen level reads as the average. scikit-learn learns all of
+    this. It is then applied as plain arrays, which are fast for one row and can be stored.
 
     Parameters
     ----------
@@ -64,20 +64,7 @@ class TableEncoder(TransformerMixin, BaseEstimator):
             for i, number in enumerate(is_number)
             if not number
         ]
-        # One memory layout, because the order of a sum decides its last digit.
-        values = np.ascontiguousarray(self._numbers(frame.iloc[:: 1 + len(frame) // _FIT_ROWS]))
-        gaps = np.isnan(values).mean(axis=0)
-        self.flagged_ = np.flatnonzero((gaps > 0) & (gaps < 1))
-        self.gap_shares_ = gaps[self.flagged_]
-        self.scaling_ = np.zeros((3, len(self.numeric_)))  # median, mean, 1 / deviation
-        if len(self.numeric_):
-            imputer = SimpleImputer(strategy="median", keep_empty_features=True)
-            # Sorting is most of the imputer's time, and needless without gaps.
-            values = imputer.fit_transform(values) if gaps.any() else values
-            medians = imputer.statistics_ if gaps.any() else np.median(values, axis=0)
-            scaler = StandardScaler().fit(values - medians)
-            varies = np.ptp(values, axis=0) > 4 * np.finfo(float).eps * np.abs(medians)
-            self.scaling_ = np.stack([medians, medians + scaler.mean_, varies / scaler.scale_])
+        self._fit_numbers(frame)
         return self
 
     def transform(self, X: Any, owner: str = "the model") -> np.ndarray:
@@ -90,28 +77,21 @@ class TableEncoder(TransformerMixin, BaseEstimator):
                 f"X has {frame.shape[1]} features, but {owner} is expecting "
                 f"{len(self.columns_)} features as input."
             )
-        median, mean, factor = self.scaling_
+        median, factor = self.scaling_
         width = len(self.numeric_) + len(self.flagged_)
         matrix = np.empty(
             (len(frame), width + sum(c["rows"].shape[1] for c in self.levels_)), self.dtype
         )
-        step = 1 + _BLOCK_VALUES // frame.shape[1]
-        for start in range(0, len(frame), step):
-            values = self._numbers(
-                frame if len(frame) <= step else frame.iloc[start : start + step]
-            )
-            gaps, block = np.isnan(values), matrix[start : start + step]
-            block[:, : len(median)] = ((np.where(gaps, median, values) - mean) * factor).clip(
-                -1e30, 1e30
-            )
-            block[:, len(median) : width] = gaps[:, self.flagged_] - self.gap_shares_
+        for rows, values in self._blocks(frame):
+            gaps = np.isnan(values)
+            scaled = np.where(gaps, 0, (values - median) * factor)
+            matrix[rows, : len(median)] = scaled.clip(-1e30, 1e30)
+            matrix[rows, len(median) : width] = gaps[:, self.flagged_] - self.gap_shares_
         for column in self.levels_:
-            codes, keys = _keys(frame.iloc[:, column["position"]])
-            known, rows = column["known"], column["rows"]
-            unseen = len(rows) - 1
-            lookup = np.array([known.get(key, unseen) for key in keys])
-            matrix[:, width : width + rows.shape[1]] = rows.astype(self.dtype)[lookup[codes]]
-            width += rows.shape[1]
+            dummies = column["rows"].astype(self.dtype)
+            level = _levels_of(frame.iloc[:, column["position"]], column["known"])
+            matrix[:, width : width + dummies.shape[1]] = dummies[level]
+            width += dummies.shape[1]
         return matrix
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
@@ -134,6 +114,40 @@ class TableEncoder(TransformerMixin, BaseEstimator):
             setattr(encoder, name, state[name])
         encoder.columns_ = decode_labels(state["columns_"])
         return encoder
+
+    def _fit_numbers(self, frame: pd.DataFrame) -> None:
+        self.scaling_ = np.zeros((2, len(self.numeric_)))  # the median, and 1 / deviation
+        gaps = np.zeros(len(self.numeric_))
+        if len(self.numeric_):
+            sample = (
+                frame.sample(_MEDIAN_ROWS, random_state=0) if len(frame) > _MEDIAN_ROWS else frame
+            )
+            values = self._numbers(sample)
+            imputer = SimpleImputer(strategy="median", keep_empty_features=True)
+            # The imputer's sort is slow, and needless without gaps.
+            median = (
+                imputer.fit(values).statistics_
+                if np.isnan(values).any()
+                else np.median(values, axis=0)
+            )
+            scaler, varies = StandardScaler(), np.zeros(len(median), bool)
+            for _, values in self._blocks(frame):
+                missing = np.isnan(values)
+                # One memory layout, because the order of a sum decides its last digit.
+                centred = np.ascontiguousarray(np.where(missing, 0, values - median))
+                scaler.partial_fit(centred)
+                varies |= (np.abs(centred) > 4 * np.finfo(float).eps * np.abs(median)).any(axis=0)
+                gaps += missing.sum(axis=0)
+            self.scaling_ = np.stack([median, varies / scaler.scale_])
+        self.flagged_ = np.flatnonzero((gaps > 0) & (gaps < len(frame)))
+        self.gap_shares_ = gaps[self.flagged_] / len(frame)
+
+    def _blocks(self, frame: pd.DataFrame) -> Iterator[tuple[slice, np.ndarray]]:
+        """Yield the numeric columns some rows at a time, so that no whole copy is made."""
+        step = 1 + _BLOCK_VALUES // frame.shape[1]
+        for start in range(0, len(frame), step):
+            rows = slice(start, start + step)
+            yield rows, self._numbers(frame if len(frame) <= step else frame.iloc[rows])
 
     def _numbers(self, frame: pd.DataFrame) -> np.ndarray:
         part = frame if len(self.numeric_) == frame.shape[1] else frame.iloc[:, self.numeric_]
@@ -199,7 +213,7 @@ def _holds_numbers(column: pd.Series) -> bool:
         raise TypeError(_date_message(column.name))
     if kind == "complex":
         raise ValueError(f"Complex data not supported, as in column {column.name!r}.")
-    return not categorical and (kind in _NUMBER_KINDS or kind.startswith("timedelta"))
+    return not categorical and (kind in NUMBER_KINDS or kind.startswith("timedelta"))
 
 
 def _as_floats(column: pd.Series, name: Hashable) -> np.ndarray:
@@ -227,6 +241,30 @@ def _keys(column: pd.Series) -> tuple[np.ndarray, list[str]]:
         return str(level)
 
     return codes, [*map(key, levels), _MISSING]  # a gap's code is -1
+
+
+def _levels_of(column: pd.Series, known: dict[str, int]) -> np.ndarray:
+    """Return each row's level, or -1 for one that the training rows did not have."""
+    codes, keys = _keys(column)
+    levels = np.array([known.get(key, -1) for key in keys])
+    if (levels[:-1] < 0).any():
+        # A round trip through a file turns "01" into 1, and "True" into True.
+        loose = {_as_number(key): level for key, level in known.items()}
+        levels = np.array([known.get(key, loose.get(_as_number(key), -1)) for key in keys])
+        seen = np.unique(codes[codes >= 0])
+        if len(seen) > 1 and (levels[seen] < 0).all():
+            warn(
+                f"Column {column.name!r} holds none of its training levels, {listed(known, 3)}, "
+                f"but {listed([keys[code] for code in seen], 3)}. Every row is read as the average.",
+                UserWarning,
+            )
+    return levels[codes]
+
+
+def _as_number(key: str) -> Any:
+    with suppress(ValueError):
+        return float({"true": "1", "false": "0"}.get(key.lower(), key))
+    return key
 
 
 def _refuse_misleading_text(column: pd.Series, levels: pd.Series) -> None:

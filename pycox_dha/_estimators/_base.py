@@ -11,16 +11,30 @@ from sklearn.utils.validation import check_is_fitted
 from sksurv.base import SurvivalAnalysisMixin
 from sksurv.functions import StepFunction
 
-from pycox_dha._data.checks import as_times, check_aligned, per_row
+from pycox_dha._data.checks import as_times, check_aligned, listed, per_row, remaining_times
+from pycox_dha._data.subjects import repeat_counts
 from pycox_dha._data.table import TableEncoder, as_frame
 from pycox_dha._data.target import Target, as_target, subject_codes
 from pycox_dha._maths.concordance import harrell
+
+
+class AtTimes(StepFunction):
+    """A curve that is known only at the times that were asked for."""
+
+    def __call__(self, x: Any) -> Any:
+        if not np.isin(x, self.x).all():
+            raise ValueError(
+                f"This curve was predicted at {listed(self.x)} only. Leave out `times` to get one "
+                "that answers at any time."
+            )
+        return super().__call__(x)
 
 
 class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
     """A table encoder in front of a model. Subclasses supply the model."""
 
     random_state: Any
+    device: Any
     encoder_: TableEncoder
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
@@ -50,8 +64,11 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
             subjects = None if subjects is None else pd.factorize(subjects[kept])[0]
         encoder = self._new_encoder().fit(frame)
         encoder.named_ = isinstance(X, pd.DataFrame)
+        matrix = encoder.transform(frame)
+        if subjects is None:
+            matrix, target = repeat_counts(matrix, target)
         # Nothing is stored until the fit has succeeded, so a failure leaves an earlier one usable.
-        self.__dict__.update(self._fit_model(encoder, frame, target, subjects), encoder_=encoder)
+        self.__dict__.update(self._fit_model(matrix, target, subjects), encoder_=encoder)
         return self
 
     @property
@@ -66,13 +83,11 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
             raise AttributeError("X had no column names.")
         return np.array(self.encoder_.columns_, dtype=object)
 
-    def score(self, X: Any, y: Any, sample_weight: None = None) -> float:
-        """Return Harrell's concordance of `predict`."""
-        if sample_weight is not None:
-            raise ValueError("Harrell's concordance does not take sample_weight.")
-        check_aligned(X, y)
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return Harrell's concordance of `predict`. A pair counts with both its weights."""
+        check_aligned(X, y, sample_weight)
         risk = self.predict(X)
-        target = as_target(y, n_rows=len(risk))
+        target = as_target(y, n_rows=len(risk), weights=sample_weight)
         if target.entry is not None:
             raise ValueError("Harrell's concordance is not valid under delayed entry.")
         return harrell(target, risk)
@@ -124,24 +139,40 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
     ) -> np.ndarray:
         if isinstance(times, bool):
             raise TypeError("The second argument is `times`. Write return_array=True.")
-        matrix, asked = self._matrix(X, options), times is not None
-        if asked:
-            times = as_times(times) if return_array else np.unique(as_times(times))
-        times, values = self._cumulative_hazard(matrix, times, options)
-        if survival:
-            np.exp(np.negative(values, out=values), out=values)
+        matrix, after = self._matrix(X, options), options.get("conditional_after")
+
+        def table(rows: Any, times: np.ndarray, **changed: Any) -> np.ndarray:
+            values = self._cumulative_hazard(matrix[rows], times, options | changed)
+            return np.exp(np.negative(values, out=values), out=values) if survival else values
+
+        if times is None and after is not None:
+            if return_array:
+                raise ValueError("Give `times`, which count from conditional_after.")
+            # Each curve gets the model's own times that its row has still to pass.
+            after, functions = (
+                per_row(after, len(matrix), "conditional_after"),
+                np.empty(len(matrix), object),
+            )
+            for start, rows in pd.Series(after).groupby(after).indices.items():
+                grid = remaining_times(self.unique_times_, start)
+                functions[rows] = [
+                    self._FUNCTION(grid, row) for row in table(rows, grid, conditional_after=start)
+                ]
+            return functions
+        kind, grid = (
+            (self._FUNCTION, self.unique_times_) if times is None else (AtTimes, as_times(times))
+        )
         if return_array:
-            return values
-        functions = np.empty(len(values), dtype=object)
-        domain = (None if asked else 0, None)
-        functions[:] = [self._FUNCTION(times, row, domain=domain) for row in values]
-        return functions
+            return table(slice(None), grid)
+        grid = np.unique(grid)
+        return np.array([kind(grid, row) for row in table(slice(None), grid)], dtype=object)
 
     def _state(self) -> dict[str, Any]:
         check_is_fitted(self, "encoder_")
         parameters = self.get_params()
         if not isinstance(self.random_state, Integral):
             parameters["random_state"] = None
+        parameters["device"] = None if self.device is None else str(self.device)
         return {"parameters": parameters, "encoder": self.encoder_.to_state()} | self._model_state()
 
     @classmethod
@@ -167,8 +198,7 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
 
     def _fit_model(
         self,
-        encoder: TableEncoder,
-        frame: pd.DataFrame,
+        matrix: np.ndarray,
         target: Target,
         subjects: np.ndarray | None,
     ) -> dict[str, Any]:
@@ -176,9 +206,9 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
         raise NotImplementedError
 
     def _cumulative_hazard(
-        self, matrix: np.ndarray, times: np.ndarray | None, options: dict[str, Any]
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the times, by default the model's own, and values of shape (n, times)."""
+        self, matrix: np.ndarray, times: np.ndarray, options: dict[str, Any]
+    ) -> np.ndarray:
+        """Return the cumulative hazard, shape (n, times)."""
         raise NotImplementedError
 
     def _model_state(self) -> dict[str, Any]:

@@ -29,8 +29,8 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
     penalizer
         The linear model's ridge penalty, as in lifelines. The default, ``0.01 / n``, only keeps
         repeated columns and levels without events solvable.
-    random_state
-        Seeds the net.
+    device, random_state
+        The net's torch device and seed.
 
     Attributes
     ----------
@@ -47,12 +47,14 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
         gamma: float = 10.0,
         eps: float = 0.5,
         penalizer: float | None = None,
+        device: str | None = None,
         random_state: Any = None,
     ) -> None:
         self.hidden_layers = hidden_layers
         self.gamma = gamma
         self.eps = eps
         self.penalizer = penalizer
+        self.device = device
         self.random_state = random_state
 
     model_: Any  # the linear model's coefficients on the encoded columns, or a HarmonicCoxPH
@@ -67,7 +69,7 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
         if not isinstance(self.model_, np.ndarray):
             raise AttributeError("A model with hidden layers has no coefficients.")
         per_unit = self.model_.copy()
-        per_unit[: len(self.encoder_.numeric_)] *= self.encoder_.scaling_[2]
+        per_unit[: len(self.encoder_.numeric_)] *= self.encoder_.scaling_[1]
         return pd.Series(per_unit, self.encoder_.get_feature_names_out(), name="coef")
 
     def predict(self, X: Any) -> np.ndarray:
@@ -89,20 +91,24 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
 
     def _fit_model(
         self,
-        encoder: TableEncoder,
-        frame: pd.DataFrame,
+        matrix: np.ndarray,
         target: Target,
         subjects: np.ndarray | None,
     ) -> dict[str, Any]:
-        matrix = encoder.transform(frame)
         if np.size(self.hidden_layers):
             if self.penalizer:
                 raise ValueError(
                     "penalizer is for the linear model. A net is stopped early instead."
                 )
             model = _deep_surv(
-                matrix.shape[1], self.hidden_layers, self._seed(), gamma=self.gamma, eps=self.eps
+                matrix.shape[1],
+                self.hidden_layers,
+                self._seed(),
+                gamma=self.gamma,
+                eps=self.eps,
+                device=self.device,
             )
+            model.net[0].adapt(matrix)
             model.fit(matrix, target, verbose=False, groups=subjects)
             return {"model_": model, "baseline_": model._baseline}
         coefficients, baseline = self._linear(matrix, target, subjects)
@@ -137,15 +143,14 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
         return coefficients, Baseline(baseline.times, baseline.cumulative * at_zero)
 
     def _cumulative_hazard(
-        self, matrix: np.ndarray, times: np.ndarray | None, options: dict[str, Any]
-    ) -> tuple[np.ndarray, np.ndarray]:
-        at, scores = self.unique_times_ if times is None else times, self._scores(matrix)
-        return at, self.baseline_.cumulative_hazard(scores, at, warn=times is not None, **options)
+        self, matrix: np.ndarray, times: np.ndarray, options: dict[str, Any]
+    ) -> np.ndarray:
+        return self.baseline_.cumulative_hazard(self._scores(matrix), times, **options)
 
     def _model_state(self) -> dict[str, Any]:
         if isinstance(self.model_, np.ndarray):
             return {"coefficients": self.model_, "baseline": vars(self.baseline_)}
-        widths = [layer.out_features for layer in self.model_.net[:-1:3]]
+        widths = [layer.out_features for layer in self.model_.net[1:-1:3]]
         return {"model": self.model_._stored(), "widths": widths}
 
     def _set_model_state(self, state: dict[str, Any]) -> None:
@@ -153,7 +158,7 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
             self.model_, self.baseline_ = state["coefficients"], Baseline(**state["baseline"])
         else:
             net = _deep_surv(len(self.encoder_.get_feature_names_out()), state["widths"], 0)
-            self.model_ = type(net)._from_stored(state["model"], net.net)
+            self.model_ = type(net)._from_stored(state["model"], net.net, self.device)
             self.baseline_ = self.model_._baseline
 
 
@@ -163,14 +168,14 @@ def _deep_surv(in_features: int, hidden_layers: Any, seed: int, **options: Any) 
 
     from pycox_dha._neural.harmonic_cox_ph import HarmonicCoxPH
     from pycox_dha._neural.trainer import seeded
-    from pycox_dha._torch.layers import SubjectDropout
+    from pycox_dha._torch.layers import Features, SubjectDropout
 
     sizes = [
         in_features,
         *(check_count(w, "Each of hidden_layers") for w in np.ravel(hidden_layers)),
     ]
     with seeded(seed, torch.device("cpu")):
-        layers: list[nn.Module] = []
+        layers: list[nn.Module] = [Features(in_features, 1)]
         for size, following in itertools.pairwise(sizes):
             layers += [nn.Linear(size, following), nn.SiLU(), SubjectDropout(0.1)]
         net = nn.Sequential(*layers, nn.Linear(sizes[-1], 1, bias=False))

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from sksurv.functions import StepFunction
 
 from pycox_dha._data.checks import check_aligned, check_count
@@ -119,7 +118,7 @@ class DHASurvivalAnalysis(SurvivalEstimator):
         check_aligned(X, y)
         return self._ask("log_likelihood", X, y)
 
-    def score(self, X: Any, y: Any, sample_weight: None = None) -> float:
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return Harrell's concordance, or the mean log-likelihood where that is not valid.
 
         That is for a model fitted with several causes or with `entry`.
@@ -141,8 +140,7 @@ class DHASurvivalAnalysis(SurvivalEstimator):
 
     def _fit_model(
         self,
-        encoder: TableEncoder,
-        frame: pd.DataFrame,
+        matrix: np.ndarray,
         target: Target,
         subjects: np.ndarray | None,
     ) -> dict[str, Any]:
@@ -151,7 +149,6 @@ class DHASurvivalAnalysis(SurvivalEstimator):
         options = {
             name: getattr(self, name) for name in ("n_causes", "gamma", "eps", "n_time_samples")
         }
-        matrix = encoder.transform(frame)
         model = Ensemble.fitted(
             matrix,
             target,
@@ -164,10 +161,9 @@ class DHASurvivalAnalysis(SurvivalEstimator):
         return {"model_": model, "delayed_entry_": target.entry is not None}
 
     def _cumulative_hazard(
-        self, matrix: np.ndarray, times: np.ndarray | None, options: dict[str, Any]
-    ) -> tuple[np.ndarray, np.ndarray]:
-        times = self.model_._times(times, options)
-        return times, self.model_.predict_cumulative_hazard(matrix, times, **options)
+        self, matrix: np.ndarray, times: np.ndarray, options: dict[str, Any]
+    ) -> np.ndarray:
+        return self.model_.predict_cumulative_hazard(matrix, times, **options)
 
     def _model_state(self) -> dict[str, Any]:
         return {"model": self.model_._stored(), "delayed_entry": self.delayed_entry_}
@@ -176,6 +172,6 @@ class DHASurvivalAnalysis(SurvivalEstimator):
         from pycox_dha._neural.ensemble import Ensemble
 
         self.model_, self.delayed_entry_ = (
-            Ensemble._from_stored(state["model"]),
+            Ensemble._from_stored(state["model"], device=self.device),
             state["delayed_entry"],
         )

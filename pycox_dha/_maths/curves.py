@@ -93,6 +93,46 @@ class Curves:
         counts = _rows(counts, cell) + _rows(shares, cell) * events(before, share, rest)
         return counts, before + share * rest
 
+    def recorded_events(
+        self, times: np.ndarray, start: np.ndarray | None, terminal: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return `expected_events`, less the repeats that a coarse record cannot show.
+
+        A subject has at most one event on record in each of the scale's tied intervals.
+        """
+        counts, ended = self.expected_events(times, start, terminal)
+        scale = self.scale
+        if terminal.all() or not scale.ties.size:
+            return counts, ended
+        opens, closes = scale.origin + scale.ties[..., None] * (scale.follow_up - scale.origin)
+
+        def repeats(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+            if start is not None:
+                low, high = np.maximum(low, start), np.maximum(high, start)
+            first, last = (self.expected_events(t, start, terminal) for t in (low, high))
+            hazard = self.cumulative_hazard(high) - self.cumulative_hazard(low) - last[1] + first[1]
+            return (last[0] - first[0]) * (1 - exprel(-hazard))[..., None] * ~terminal
+
+        current = np.searchsorted(closes[:-1, 0], times)
+        low, high = opens[current, 0], closes[current, 0]
+        earlier = _rows(_running(repeats(opens, closes)), current)
+        return counts - earlier - repeats(low, times.clip(low, high)), ended
+
+    def log_likelihood(
+        self, opens: np.ndarray, closes: np.ndarray, events: np.ndarray, start: np.ndarray | None
+    ) -> np.ndarray:
+        """Return the log-likelihood, (1, n), of `events`, (n,), within ``(opens, closes]``."""
+        rates, tied = self.hazard(closes)[0], (opens < closes)[0]
+        rows, within = np.arange(len(events)), np.zeros(1)
+        if tied.any():
+            chances, within = self.expected_events(closes, opens, np.ones(rates.shape[1], bool))
+            rates[tied] = np.maximum(chances[0, tied] / (closes - opens).T[tied], 1e-300)
+        return (
+            np.log(rates[rows, events - 1]) * (events > 0)
+            + within
+            - self.cumulative_hazard(closes, start)
+        )
+
     def quantile(self, q: np.ndarray, start: np.ndarray | None = None) -> np.ndarray:
         """Return how long after `start` the risk reaches each `q`, (Q, 1), as shape (Q, n)."""
         goal = -np.log1p(-q) + np.zeros(self._total.shape[1])

@@ -24,7 +24,11 @@ class Paths:
         if entry is None:
             raise ValueError("groups= needs entry=, the time from which each row holds.")
         self.start = as_vector(entry, "entry")
-        groups = np.zeros(len(self.start), int) if groups is None else groups
+        if groups is None:
+            raise ValueError(
+                "entry= makes the rows a path, and needs groups=, the subject of each. For people "
+                "who each enter late, give their entries as conditional_after=."
+            )
         codes = subject_codes(groups, Target(self.start, None))
         self.subjects = pd.Index(pd.unique(np.ravel(groups)), name=getattr(groups, "name", None))
         self._order = np.lexsort((self.start, codes))
@@ -35,8 +39,7 @@ class Paths:
         if (repeated := np.flatnonzero(self.stop == self.start)).size:
             raise ValueError(
                 f"Subject {listed(self.subjects[codes[repeated[:1]]])} has overlapping rows: two "
-                f"begin at {self.start[repeated[0]]:g}. Give each row of a path its own entry, "
-                "and each subject an id in groups=."
+                f"begin at {self.start[repeated[0]]:g}. Give each row of a path its own entry."
             )
 
     def total(self, values: np.ndarray) -> np.ndarray:

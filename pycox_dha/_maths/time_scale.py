@@ -114,10 +114,22 @@ class TimeScale:
             fraction = fraction.clip(self.knots[segment - 1], self.knots[segment])
         return self.origin + fraction * (self.follow_up - self.origin)
 
-    def exits(self, durations: np.ndarray) -> np.ndarray:
-        """Return `durations`, with any 0 moved to the end of a short first interval."""
-        first = self.origin + self.earliest * (self.follow_up - self.origin)
-        return np.where(durations > 0, durations, first)
+    def intervals(self, target: Target) -> tuple[np.ndarray, np.ndarray]:
+        """Return when each row's recording interval opens and closes.
+
+        The two are one time, except for an event at a tied time. A duration of 0 closes a short
+        first interval.
+        """
+        span = self.follow_up - self.origin
+        closes = np.where(
+            target.durations > 0, target.durations, self.origin + self.earliest * span
+        )
+        if not self.ties.size:
+            return closes, closes
+        last = _fraction(closes, self.origin, self.follow_up)
+        low, high = self.ties[:, np.searchsorted(self.ties[1, :-1], last * (1 - 2e-7))]
+        tied = (target.events > 0) & (np.abs(last - high) <= 2e-7 * high)
+        return np.where(tied, self.origin + low * span, closes), closes
 
     def spans(self, target: Target) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Return each row's ``(start, stop, width, speed)`` on the clock.
@@ -125,21 +137,13 @@ class TimeScale:
         The row is event-free over ``(start, stop]``. An event at a tied time lies somewhere in
         the next `width`, and any other at `stop`. `speed` is the clock's at the event.
         """
-        exits = self.exits(target.durations)
-        last = _fraction(exits, self.origin, self.follow_up)
-        first = np.zeros_like(last)
-        if target.entry is not None:
-            first = _fraction(target.entry, self.origin, self.follow_up)
-        known, speed = last, self.speed(exits)
-        if self.ties.size:
-            low, high = self.ties[:, np.searchsorted(self.ties[1, :-1], last * (1 - 2e-7))]
-            tied = (target.events > 0) & (np.abs(last - high) <= 2e-7 * high)
-            known = np.where(tied, np.maximum(low, first), last)
-        stop = self._clock(known)
-        width = self._clock(last) - stop
-        span = (last - known) * (self.follow_up - self.origin)
-        np.divide(width, span, out=speed, where=width > 0)
-        return self._clock(first), stop, width, speed
+        opens, closes = self.intervals(target)
+        entry = np.zeros_like(closes) if target.entry is None else target.entry
+        opens = np.maximum(opens, entry)
+        stop, speed = self.clock(opens), self.speed(closes)
+        width = self.clock(closes) - stop
+        np.divide(width, closes - opens, out=speed, where=width > 0)
+        return self.clock(entry), stop, width, speed
 
     def net_time(self, clock: Any) -> Any:
         """Return what the net sees of the clock, for an array or a tensor.

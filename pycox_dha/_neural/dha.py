@@ -18,7 +18,7 @@ from pycox_dha._neural.fitting import NeuralModel
 from pycox_dha._neural.hazard_module import HazardModule, Head, takes_time, tower_output
 from pycox_dha._neural.trainer import evaluating
 from pycox_dha._torch.batches import Batch
-from pycox_dha._torch.inputs import Inputs, float_dtype, map_tensors
+from pycox_dha._torch.inputs import Inputs, count_rows, float_dtype, map_tensors
 from pycox_dha.losses import DHALoss
 from pycox_dha.nets import _SplitNet
 
@@ -126,6 +126,14 @@ class DHA(Predictions, NeuralModel):
 
     predict = predict_net
 
+    def partial_log_likelihood(self, *args: Any, **kwargs: Any) -> None:
+        """Refuse: DHA has the full likelihood."""
+        raise TypeError("DHA has no partial likelihood. Use log_likelihood(input, target).")
+
+    def predict_cumulative_hazards(self, *args: Any, **kwargs: Any) -> None:
+        """Refuse: DHA's method has another name and shape."""
+        raise TypeError("Use predict_cumulative_hazard(input, times), which is subject x time.")
+
     @property
     def _scale(self) -> TimeScale:
         self._fitted_spec()
@@ -157,17 +165,22 @@ class DHA(Predictions, NeuralModel):
 
     def _adapt(self, inputs: Inputs, target: Target) -> None:
         self._use_scale(TimeScale.fit(target, self.time_scale, self.n_causes))
-        with_time = self.net_takes_time
-        if with_time is None:
-            with_time = takes_time(self.net, len(inputs))
         if isinstance(self.net, _SplitNet):
             self.net.adapt(inputs[0], self.n_causes)
-        elif not with_time and self.head is None:
+        elif not self._takes_time(inputs) and self.head is None:
             with torch.no_grad(), evaluating(self.net):
                 output = tower_output(
                     self.net, map_tensors(lambda x: x[:2].to(self.device), inputs)
                 )
             self.head = Head(output.shape[1], self.n_causes).to(output)
+
+    def _takes_time(self, inputs: Inputs) -> bool:
+        given = self.net_takes_time
+        return takes_time(self.net, len(inputs)) if given is None else given
+
+    def _try_net(self, inputs: Inputs) -> None:
+        time = torch.zeros(count_rows(inputs), 1, dtype=float_dtype(self.net), device=self.device)
+        self.net(*inputs, *[time] * self._takes_time(inputs))
 
     def _derived_fields(self, target: Target) -> list[np.ndarray]:
         start, stop, width, speed = self._scale.spans(target)

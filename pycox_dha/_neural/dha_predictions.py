@@ -9,11 +9,14 @@ import torch
 from torch.utils.data import DataLoader
 
 from pycox_dha._data.checks import (
+    ExtrapolationWarning,
     as_times,
     check_aligned,
     check_prediction_size,
     listed,
     per_row,
+    remaining_times,
+    warn,
     warn_past_follow_up,
 )
 from pycox_dha._data.target import as_target
@@ -158,7 +161,7 @@ class Predictions:
         ending = np.isin(causes, terminal)
 
         def view(curves: Curves, times: np.ndarray, start: np.ndarray | None) -> np.ndarray:
-            counts, ended = curves.expected_events(times, start, ending)
+            counts, ended = curves.recorded_events(times, start, ending)
             return np.dstack([counts, ended])
 
         times, paths = self._times(times, options), _paths(options)
@@ -211,29 +214,27 @@ class Predictions:
         """Return each row's log-likelihood, shape (n,), in the unit of the durations.
 
         That is the log hazard of its cause at its event, less the cumulative hazard over
-        ``(entry, duration]``. The target's weights are not applied.
+        ``(entry, duration]``. An event at a time that many training rows share gets its mean
+        density over the recording interval. The target's weights are not applied.
         """
         check_aligned(*leaves(input), *leaves(target))
         target = as_target(
             target, n_causes=self.n_causes, n_rows=_known_rows(input), need_events=False
         )
-        exits = self._scale.exits(target.durations)
+        opens, exits = self._scale.intervals(target)
 
         def score(inputs: Inputs, rows: slice) -> np.ndarray:
-            curves, stop, events = self._curves(inputs), exits[None, rows], target.events[rows]
-            own = np.take_along_axis(curves.hazard(stop)[0], events[:, None] - 1, axis=1)[:, 0]
             start = None if target.entry is None else target.entry[None, rows]
-            return np.log(own) * (events > 0) - curves.cumulative_hazard(stop, start)
+            interval = opens[None, rows], exits[None, rows]
+            return self._curves(inputs).log_likelihood(*interval, target.events[rows], start)
 
         return self._chunked(input, score, 1, {"batch_size": batch_size}, len(exits))[0]
 
     def _times(self, times: Any, options: Options) -> np.ndarray:
         if times is not None:
             return as_times(times)
-        index, limit = self._scale.index, options.get("max_duration")
-        if (after := options.get("conditional_after")) is not None:
-            room = self._scale.follow_up - as_times(after, "conditional_after").min()
-            index = np.unique(index.clip(max=max(room, 0)))
+        index = remaining_times(self._scale.index, options.get("conditional_after"))
+        limit = options.get("max_duration")
         return index if limit is None else index[index <= limit]
 
     def _accumulated(self, input: Any, times: np.ndarray, options: Options) -> np.ndarray:
@@ -260,7 +261,7 @@ class Predictions:
         if any(options.get(name) is not None for name in ("conditional_after", "entry", "groups")):
             raise ValueError("n_time_samples cannot be combined with conditional_after or a path.")
         sampler = DHALoss(n_samples, self.loss.sampler)
-        self._warn_if_late(times.max())
+        self._warn_if_unobserved(times)
 
         def estimate(inputs: Inputs, rows: slice) -> np.ndarray:
             n = count_rows(inputs)
@@ -281,15 +282,14 @@ class Predictions:
         after, paths = options.get("conditional_after"), _paths(options)
         check_aligned(*leaves(input), after, options.get("entry"), options.get("groups"))
         start = n_rows = None
+        asked = times
         if paths is not None:
             start, n_rows = paths.start, len(paths.start)
-            self._warn_if_late(times.max())
         elif after is not None:
             start = as_times(after, "conditional_after")
             n_rows = len(start) if len(start) > 1 else None
-            self._warn_if_late(times.max() + start.max())
-        else:
-            self._warn_if_late(times.max())
+            asked = np.append(times + start.min(), times + start.max())
+        self._warn_if_unobserved(asked)
 
         def chunk(inputs: Inputs, rows: slice) -> np.ndarray:
             at, begin = times[:, None], None
@@ -336,9 +336,15 @@ class Predictions:
             raise ValueError(mismatch if done else "The DataLoader yields no rows.")
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
-    def _warn_if_late(self, latest: float) -> None:
-        rule = "Each subject's hazard is held at its value there."
-        warn_past_follow_up(latest, self._scale.follow_up, rule)
+    def _warn_if_unobserved(self, times: np.ndarray) -> None:
+        origin, rule = self._scale.origin, "Each subject's hazard is held at its value there."
+        warn_past_follow_up(times.max(), self._scale.follow_up, rule)
+        if 0 < times.max() < origin:
+            warn(
+                f"Time {times.max():g} is before the first training entry, {origin:g}, so the "
+                "hazard is taken as 0. Times count from the origin, or from conditional_after.",
+                ExtrapolationWarning,
+            )
 
     def _like(self, input: Any, values: np.ndarray, options: Options) -> Any:
         if wants_numpy(input, options.get("numpy")):

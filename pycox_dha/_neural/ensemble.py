@@ -13,10 +13,11 @@ from scipy.optimize import minimize
 from torch import Tensor, nn
 from torchtuples import callbacks as cb
 
+from pycox_dha._data.subjects import assign_folds
 from pycox_dha._data.target import Target
 from pycox_dha._neural.dha import DHA
 from pycox_dha._neural.trainer import evaluating, seeded
-from pycox_dha._torch.batches import Batch, assign_folds
+from pycox_dha._torch.batches import Batch
 from pycox_dha._torch.blend_net import BlendNet
 from pycox_dha._torch.callbacks import ProgressBar, StopWhenStalled
 from pycox_dha._torch.inputs import Inputs
@@ -50,7 +51,7 @@ class Ensemble(DHA):
         if n_subjects < 5:
             raise ValueError(f"DHA needs at least 5 subjects, but n_samples={n_subjects}.")
         features = Features(n_columns, 8 if n_columns <= 500 else 1)
-        features.adapt(torch.from_numpy(matrix))
+        features.adapt(matrix)
         large, n_events = n_rows >= _LARGE, np.count_nonzero(target.events)
         with seeded(options["random_state"], torch.device("cpu")):
             net = BlendNet(

@@ -4,29 +4,33 @@ import hashlib
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 import torch
 import torchtuples as tt
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from pycox_dha._data.checks import check_aligned, check_count
+from pycox_dha._data.subjects import assign_folds, repeat_counts
 from pycox_dha._data.target import Target, as_target, subject_codes
 from pycox_dha._neural.scoring import NeuralScoring, Rows, as_pair
-from pycox_dha._neural.trainer import Trainer, seeded
+from pycox_dha._neural.trainer import Trainer, evaluating, seeded
 from pycox_dha._torch import callbacks as hooks
-from pycox_dha._torch.batches import Batch, MemoryBatches, StreamBatches, StreamSample, assign_folds
+from pycox_dha._torch.batches import Batch, MemoryBatches, StreamBatches
 from pycox_dha._torch.inputs import (
     Inputs,
     InputSpec,
+    float_dtype,
+    is_matrix,
     leaves,
     map_tensors,
     take_rows,
 )
 from pycox_dha._torch.ranks import Ranks
+from pycox_dha._torch.samples import StreamSample, sample_inputs
 
 MAX_EPOCHS = 1000
 
@@ -54,6 +58,7 @@ class NeuralModel(NeuralScoring):
         val_batch_size: int = 8224,
         *,
         groups: Any = None,
+        early_stopping: bool = True,
     ) -> Any:
         """Train on rows in memory. A second call continues from the current weights.
 
@@ -73,62 +78,56 @@ class NeuralModel(NeuralScoring):
         num_workers
             Unused: batches are cut on the model's device.
         val_data
-            ``(input, target)`` or a DataLoader. Unless a callback stops on a metric, training
+            ``(input, target)`` or a DataLoader. Unless a callback is for stopping, training
             ends when the loss on these rows stalls, and the best weights are kept.
         groups : shape (n,), optional
             The subject of each row. No subject is split between training and validation.
+        early_stopping
+            False leaves stopping, and the choice of weights, to `epochs` and your callbacks.
 
         Returns
         -------
         torchtuples.callbacks.TrainingLogger
         """
         if target is None:
-            input, target = as_pair(input, "`input`, when there is no `target`,")
+            input, target = as_pair(input, "Without `target`, `input`", " Or use `fit_dataloader`.")
         callbacks, ranks = hooks.as_named(callbacks), Ranks(self.distributed)
         with self._fitting(ranks):
-            self._spec = InputSpec.of(input, self.net)
-            inputs, outcome = rows = self._read(input, target)
+            self._describe(input, one_batch=False)
+            inputs, outcome = self._read(input, target)
             check_aligned(*leaves(input), groups)
             subjects = None if groups is None else subject_codes(groups, outcome)
-            validation = (
-                None
-                if val_data is None or isinstance(val_data, DataLoader)
-                else self._read_pair(val_data)
-            )
+            if subjects is None and is_matrix(inputs):
+                matrix, outcome = repeat_counts(inputs[0].numpy(), outcome)
+                inputs = (torch.from_numpy(matrix),)
+            rows = inputs, outcome
             # Under torchrun, rows that every process holds are shared out among them.
             shared = ranks.size == 1 or len(set(ranks.gather(_digest(rows)))) == 1
-            whole = self._prepare(inputs, [outcome] if shared else ranks.gather(outcome), ranks)
-            data = self._encode(*rows)
-            train = torch.arange(len(data.fields))
-            val_batches: Iterable[Batch] | None = None
+            mine = slice(ranks.rank, None, ranks.size) if shared else slice(None)
+            parts = [rows] if shared else ranks.gather((sample_inputs([inputs]), outcome))
+            n_rows = self._prepare(parts, ranks)
 
             def cut(data: Batch, rows: Tensor, size: int, shuffle: bool) -> MemoryBatches:
-                mine = rows[ranks.rank :: ranks.size] if shared else rows
+                limit = self._EPOCH_ROWS if shuffle else None
                 return MemoryBatches(
-                    data,
-                    mine,
-                    check_count(size, "batch_size"),
-                    shuffle,
-                    self._EPOCH_ROWS if shuffle else None,
+                    data, rows[mine], check_count(size, "batch_size"), shuffle, limit
                 )
 
-            if validation is not None:
-                held = self._encode(*validation)
-                val_batches = cut(held, torch.arange(len(held.fields)), val_batch_size, False)
-            elif val_data is not None:
+            data, train = self._encode(*rows), torch.arange(len(outcome.events))
+            val_batches: Iterable[Batch] | None = None
+            if isinstance(val_data, DataLoader):
                 val_batches = StreamBatches(val_data, self._as_batch)
+            elif val_data is not None:
+                held = self._as_batch(val_data)
+                val_batches = cut(held, torch.arange(len(held.fields)), val_batch_size, False)
             elif epochs is None or _watches_validation(callbacks):
                 data, train, val = self._hold_out(data, outcome, subjects)
                 val_batches = cut(data, val, val_batch_size, False)
-            if batch_size is None:
-                batch_size = self._default_batch_size(len(whole.durations))
-            size = math.ceil(check_count(batch_size, "batch_size") / ranks.size)
-            batches = cut(data, train, size, shuffle)
-            n_batches = len(batches) if len(batches.rows) else 0
-            source = [rows] if ranks.size == 1 or not shared else [_shard(rows, ranks)]
-            self._train(
-                ranks, batches, val_batches, n_batches, epochs, callbacks, verbose, metrics, source
-            )
+            size = self._default_batch_size(n_rows) if batch_size is None else batch_size
+            batches = cut(data, train, -(-check_count(size, "batch_size") // ranks.size), shuffle)
+            trainer = Trainer(self, ranks, batches, val_batches, len(batches))
+            source = [(take_rows(inputs, mine), outcome.take(mine))]
+            self._train(trainer, source, epochs, callbacks, verbose, metrics, early_stopping)
         return self.log
 
     def fit_dataloader(
@@ -139,6 +138,8 @@ class NeuralModel(NeuralScoring):
         verbose: Any = True,
         metrics: Any = None,
         val_dataloader: Iterable[Any] | None = None,
+        *,
+        early_stopping: bool = True,
     ) -> Any:
         """Train on a stream of ``(input, target)`` batches, in memory that does not grow with it.
 
@@ -156,34 +157,23 @@ class NeuralModel(NeuralScoring):
             None if val_dataloader is None else StreamBatches(val_dataloader, self._as_batch)
         )
         with self._fitting(ranks):
-            sample = StreamSample()
-            first: list[Inputs] = []
-            for batch in dataloader:
-                if not sample.n_batches:
-                    self._spec = InputSpec.of(
-                        as_pair(batch, "A batch")[0], self.net, one_batch=True
-                    )
-                inputs, target = self._read_pair(batch)
-                if not first or (sample.n_rows < 4096 and [x.ndim for x in leaves(inputs)] == [2]):
-                    first.append(inputs)
-                sample.add(target)
-            if ranks.any(not first):
+            targets = StreamSample()
+
+            def first_pass() -> Iterator[Inputs]:
+                for batch in dataloader:
+                    if not targets.n_batches:
+                        self._describe(as_pair(batch, "A batch")[0], one_batch=True)
+                    inputs, target = self._read_pair(batch)
+                    targets.add(target)
+                    yield inputs
+
+            inputs = sample_inputs(first_pass())
+            if ranks.any(not inputs):
                 raise ValueError("The DataLoader yields no batches. Every process needs one.")
-            if len({leaves(x)[0].shape[1:] for x in first}) == 1:
-                first = [map_tensors(lambda *parts: torch.cat(parts), *first)]
-            self._prepare(first[0], ranks.gather(sample.result()[0]), ranks)
+            self._prepare(ranks.gather((inputs, targets.result()[0])), ranks)
+            trainer = Trainer(self, ranks, batches, val_batches, targets.n_batches)
             source = StreamBatches(dataloader, self._read_pair)
-            self._train(
-                ranks,
-                batches,
-                val_batches,
-                sample.n_batches,
-                epochs,
-                callbacks,
-                verbose,
-                metrics,
-                source,
-            )
+            self._train(trainer, source, epochs, callbacks, verbose, metrics, early_stopping)
         return self.log
 
     def lr_finder(self, *args: Any, callbacks: Any = None, **options: Any) -> Any:
@@ -203,8 +193,7 @@ class NeuralModel(NeuralScoring):
         finder = tt.callbacks.LRFinder(*lr_range, n_steps, tolerance)
         groups = self.optimizer.param_groups
         rates = [{key: g[key] for key in ("lr", "initial_lr") if key in g} for g in groups]
-        own = self.optimizer.callbacks
-        self.optimizer.callbacks = {name: c for name, c in own.items() if name != "lr_scheduler"}
+        own, self.optimizer.callbacks = self.optimizer.callbacks, {}  # its schedule and decay
         try:
             with self._undone_on_error(always=True):
                 yield finder
@@ -252,49 +241,68 @@ class NeuralModel(NeuralScoring):
         with self._undone_on_error(), seeded(seed, self.device), torch.enable_grad():
             yield
 
-    def _prepare(self, inputs: Inputs, targets: list[Target], ranks: Ranks) -> Target:
-        """Adapt to all processes' `targets`, identically in each, and return them joined."""
-        whole = as_target(join_targets(targets), n_causes=self.n_causes)
+    def _describe(self, input: Any, one_batch: bool) -> None:
+        """Record what the inputs look like, and read integers in the way that the net accepts."""
+        specs = list(InputSpec.of(input, self.net, one_batch).retyped(input))
+        self._spec = specs[0]
+        lazy = any(map(nn.parameter.is_lazy, self.net.state_dict(keep_vars=True).values()))
+        if len(specs) == 1 and not lazy:
+            return
+        for spec in specs:
+            rows = map_tensors(
+                lambda x: x[:2].to(self.device), spec.convert(input, float_dtype(self.net))
+            )
+            with suppress(RuntimeError), torch.no_grad(), evaluating(self.net):
+                self._try_net(rows)  # which also gives lazy layers their shapes
+                self._spec = spec
+                return
+
+    def _try_net(self, inputs: Inputs) -> None:
+        self.net(*inputs)
+
+    def _prepare(self, parts: list[Rows], ranks: Ranks) -> int:
+        """Adapt to all processes' `parts`, identically in each, and count their rows."""
+        inputs = parts[0][0] if len(parts) == 1 else sample_inputs(x for x, _ in parts)
+        whole = as_target(join_targets([target for _, target in parts]), n_causes=self.n_causes)
         self._mean_weight = 1.0 if whole.weights is None else float(whole.weights.mean())
         self._adapt(inputs, whole)
         if ranks.size > 1:
             weights = {name: value.cpu() for name, value in self.module.state_dict().items()}
             self.module.load_state_dict(ranks.gather(None if ranks.rank else weights)[0] or {})
         self._track_parameters()
-        return whole
+        return len(whole.durations)
 
     def _train(
         self,
-        ranks: Ranks,
-        batches: Iterable[Batch],
-        val_batches: Iterable[Batch] | None,
-        n_batches: int,
+        trainer: Trainer,
+        source: Iterable[Rows],
         epochs: int | None,
         callbacks: dict[str, Any],
         verbose: Any,
         metrics: Any,
-        source: Iterable[Rows],
+        early_stopping: bool,
     ) -> None:
-        epochs = MAX_EPOCHS if epochs is None else check_count(epochs, "epochs")
-        counts = ranks.gather(n_batches)
-        if not min(counts):
-            raise ValueError("There are too few rows to give every process a batch.")
-        self.fit_info = {"batches_per_epoch": max(counts)}
         self.metrics = self._setup_metrics(metrics)
-        self.log.verbose = verbose if ranks.rank == 0 else False
+        self.log.verbose = verbose if trainer.ranks.rank == 0 else False
         watchers = hooks.checkpointers(callbacks)
-        if val_batches is not None and not watchers:
-            callbacks = callbacks | {"stop_when_stalled": self._stopper(val_batches)}
+        # A callback that only picks the best epoch is in charge if `epochs` says when to stop.
+        theirs = hooks.stops(callbacks) or (watchers and epochs is not None)
+        if trainer.val_batches is None:
+            callbacks = hooks.without_validation(callbacks)
+        elif early_stopping and not theirs:
+            callbacks = {"stop_when_stalled": self._stopper(trainer.val_batches)} | callbacks
         # Checkpoints that a callback would delete at the end need never reach the disk.
         self._checkpoints = {
             c.file_path: hooks.copy_weights(self.module)
             for c in watchers
-            if c.rm_file or ranks.rank
+            if c.rm_file or trainer.ranks.rank
         }
         hooks.forget_earlier_fits(callbacks)
         try:
-            with self._training_on(source, ranks):
-                Trainer(self, ranks, batches, val_batches).run(epochs, callbacks)
+            with self._training_on(source, trainer.ranks):
+                trainer.run(
+                    MAX_EPOCHS if epochs is None else check_count(epochs, "epochs"), callbacks
+                )
         finally:
             self._checkpoints = {}
             self.module.eval()
@@ -327,8 +335,3 @@ def _digest(rows: Rows) -> bytes:
     for tensor in leaves(take_rows(inputs, slice(None, None, 1 + len(target.durations) // 64))):
         digest.update(tensor.numpy().tobytes())
     return digest.digest()
-
-
-def _shard(rows: Rows, ranks: Ranks) -> Rows:
-    mine = slice(ranks.rank, None, ranks.size)
-    return take_rows(rows[0], mine), rows[1].take(mine)

@@ -1,5 +1,6 @@
 """DeepSurv with harmonic-mean reweighting, as a pycox model."""
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,17 +11,19 @@ import torch
 from sklearn.exceptions import NotFittedError
 from torch import Tensor, nn
 
-from pycox_dha._data.checks import as_numbers, as_times
+from pycox_dha._data.checks import as_numbers, as_times, remaining_times
 from pycox_dha._data.target import Target, as_target
 from pycox_dha._maths.breslow import Baseline
 from pycox_dha._maths.risk_sets import RiskSets
 from pycox_dha._neural.fitting import NeuralModel, join_targets
 from pycox_dha._neural.scoring import Rows
 from pycox_dha._pycox import pycox
-from pycox_dha._torch.batches import Batch, StreamSample
+from pycox_dha._torch.batches import Batch
 from pycox_dha._torch.callbacks import finds_rate
 from pycox_dha._torch.inputs import Inputs, InputSpec, row_labels, wants_numpy
+from pycox_dha._torch.layers import weight_sum
 from pycox_dha._torch.ranks import Ranks
+from pycox_dha._torch.samples import StreamSample
 from pycox_dha.losses import HarmonicCoxPHLoss
 
 
@@ -56,6 +59,7 @@ class HarmonicCoxPH(NeuralModel, pycox.models.CoxPH):
     ) -> None:
         self.average_weights, self.distributed = average_weights, distributed
         self._baseline: Baseline | None = None
+        self._baseline_weights = 0.0
         self._source: tuple[Iterable[Rows], Ranks] | None = None
         super().__init__(net, HarmonicCoxPHLoss(gamma, eps), optimizer, device, random_state)
 
@@ -92,12 +96,9 @@ class HarmonicCoxPH(NeuralModel, pycox.models.CoxPH):
             baseline = self._baseline_of(*self._source)
         else:
             baseline = self._fitted_baseline()
-        if max_duration is not None:
-            kept = max(1, int(np.searchsorted(baseline.times, max_duration, "right")))
-            baseline = Baseline(baseline.times[:kept], baseline.cumulative[:kept])
         if set_hazards:
-            self._baseline = baseline
-        return _steps(baseline)
+            self._set_baseline(baseline)
+        return _steps(baseline).loc[:max_duration]
 
     def compute_baseline_cumulative_hazards(
         self, *args: Any, baseline_hazards_: pd.Series | None = None, **options: Any
@@ -106,7 +107,7 @@ class HarmonicCoxPH(NeuralModel, pycox.models.CoxPH):
         if baseline_hazards_ is None:
             baseline_hazards_ = self.compute_baseline_hazards(*args, **options)
         elif options.get("set_hazards", True):
-            self._baseline = _from_steps(baseline_hazards_)
+            self._set_baseline(_from_steps(baseline_hazards_))
         return baseline_hazards_.cumsum().rename("baseline_cumulative_hazards")
 
     def predict_cumulative_hazards(
@@ -134,9 +135,8 @@ class HarmonicCoxPH(NeuralModel, pycox.models.CoxPH):
             raise TypeError("The second argument is max_duration. Pass the times as `times=`.")
         asked = times is not None
         if not asked:
-            times = baseline.times[
-                baseline.times <= (np.inf if max_duration is None else max_duration)
-            ]
+            times = remaining_times(baseline.times, conditional_after)
+            times = times if max_duration is None else times[times <= max_duration]
         scores = self._scores(input, batch_size, eval_)
         values = baseline.cumulative_hazard(scores, times, conditional_after, warn=asked)
         index = pd.Index(as_times(times), name="duration")
@@ -186,7 +186,16 @@ class HarmonicCoxPH(NeuralModel, pycox.models.CoxPH):
             raise NotFittedError(
                 "There is no baseline. Call `fit`, or `compute_baseline_hazards(input, target)`."
             )
+        if not math.isclose(weight_sum(self.net), self._baseline_weights, rel_tol=1e-12):
+            raise ValueError(
+                "The net's weights have changed since its baseline was computed. "
+                "Call `compute_baseline_hazards(input, target)` with the training rows."
+            )
         return self._baseline
+
+    def _set_baseline(self, baseline: Baseline | None, weights: float | None = None) -> None:
+        self._baseline = baseline
+        self._baseline_weights = weight_sum(self.net) if weights is None else weights
 
     def _scores(self, input: Any, batch_size: int = 8224, eval_: bool = True) -> np.ndarray:
         scores = self.predict(input, batch_size, True, eval_)
@@ -217,10 +226,15 @@ class HarmonicCoxPH(NeuralModel, pycox.models.CoxPH):
         return {name: getattr(self, name) for name in names}
 
     def _learned(self) -> dict[str, Any]:
-        return {"baseline": self._baseline and dict(vars(self._baseline))}
+        if self._source is not None:  # a checkpoint, which only one process may be writing
+            self._set_baseline(self._baseline_of(self._source[0], Ranks(False)))
+        baseline = self._baseline and dict(vars(self._baseline))
+        return {"baseline": baseline, "weight_sum": self._baseline_weights}
 
     def _set_learned(self, learned: dict[str, Any]) -> None:
-        self._baseline = learned["baseline"] and Baseline(**learned["baseline"])
+        self._set_baseline(
+            learned["baseline"] and Baseline(**learned["baseline"]), learned["weight_sum"]
+        )
 
     def _adapt(self, inputs: Inputs, target: Target) -> None:
         self._baseline = None
@@ -252,12 +266,12 @@ class HarmonicCoxPH(NeuralModel, pycox.models.CoxPH):
         try:
             yield
         except KeyboardInterrupt:
-            self._baseline = self._baseline_of(source, ranks)
+            self._set_baseline(self._baseline_of(source, ranks))
             raise
         finally:
             self._source = None
         if not finds_rate(self.callbacks):
-            self._baseline = self._baseline_of(source, ranks)
+            self._set_baseline(self._baseline_of(source, ranks))
 
 
 def _by_time(values: np.ndarray, times: np.ndarray, name: str) -> pd.Series:

@@ -12,6 +12,12 @@ from pycox_dha import nets
 from pycox_dha._torch.inputs import float_dtype
 from pycox_dha._torch.layers import ACTIVATIONS
 
+# Layers keep their sizes, which are often NumPy's numbers.
+_NUMBERS: list[Any] = [
+    np.int64(0).__reduce__()[0],
+    np.dtype,
+    *(type(np.dtype(code)) for code in "?ilqfd"),
+]
 _DTYPES = {str(dtype): dtype for dtype in (torch.float32, torch.float64)}
 
 
@@ -52,7 +58,7 @@ def read(path: Any, **options: Any) -> Any:
             names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
             if position is not None:
                 path.seek(position)
-        with torch.serialization.safe_globals([x for x in map(_known_layer, names) if x]):
+        with torch.serialization.safe_globals([*_NUMBERS, *filter(None, map(_known_layer, names))]):
             return torch.load(path, **options)
     except (pickle.UnpicklingError, RuntimeError, ValueError, EOFError, OSError) as error:
         if isinstance(error, FileNotFoundError | PermissionError | IsADirectoryError):

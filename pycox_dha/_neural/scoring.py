@@ -34,7 +34,6 @@ class NeuralScoring(NeuralState):
     """torchtuples' scoring interface, on checked data. Subclasses supply the likelihood."""
 
     n_causes = 1
-    _mean_weight = 1.0
 
     @property
     def gamma(self) -> float:
@@ -191,7 +190,7 @@ class NeuralScoring(NeuralState):
         return len(batch.fields)
 
 
-def as_pair(data: Any, what: str) -> tuple[Any, Any]:
+def as_pair(data: Any, what: str, advice: str = "") -> tuple[Any, Any]:
     if not isinstance(data, tuple | list) or len(data) != 2:
-        raise TypeError(f"{what} must be (input, (durations, events)).")
+        raise TypeError(f"{what} must be (input, (durations, events)).{advice}")
     return data[0], data[1]

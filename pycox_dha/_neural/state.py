@@ -44,6 +44,7 @@ class NeuralState(pycox.models.base.SurvBase):
             self.random_state = check_count(random_state, "random_state", 0)
         self.loss: Any = loss
         self._spec: InputSpec | None = None
+        self._mean_weight = 1.0
         self._checkpoints: dict[Any, Any] = {}
         self.net = net if isinstance(net, nn.Module) else nn.Identity()
         self.set_device(default_device() if device is None else device)
@@ -67,6 +68,8 @@ class NeuralState(pycox.models.base.SurvBase):
         """Move the model to a device."""
         super().set_device(device)
         self.module.to(self.device)
+        if hasattr(self, "_optimizer") and self.optimizer.optimizer.state:
+            self.optimizer.load_state_dict(self.optimizer.state_dict())  # which moves it too
 
     def save_model_weights(self, path: Any, **kwargs: Any) -> None:
         """Save the weights and all else that predictions need. `kwargs` go to `torch.save`."""
@@ -125,14 +128,20 @@ class NeuralState(pycox.models.base.SurvBase):
             columns = [None if c is None else encode_labels(c) for c in self._spec.columns]
             spec = vars(self._spec) | {"columns": columns}
         weights = copy_weights(self.module)
-        return {"model": self._KIND, "inputs": spec, "learned": self._learned(), "weights": weights}
+        return {
+            "model": self._KIND,
+            "inputs": spec,
+            "mean_weight": self._mean_weight,
+            "learned": self._learned(),
+            "weights": weights,
+        }
 
     def _set_state(self, state: dict[str, Any]) -> None:
         spec = state["inputs"]
         if spec is not None:
             columns = [None if c is None else decode_labels(c) for c in spec["columns"]]
             spec = InputSpec(**(spec | {"columns": columns}))
-        self._spec = spec
+        self._spec, self._mean_weight = spec, state["mean_weight"]
         self._set_learned(net_files.to_numpy(state["learned"]))
         self.module.to(self.device).load_state_dict(net_files.to_torch(state["weights"]))
 
@@ -143,7 +152,9 @@ class NeuralState(pycox.models.base.SurvBase):
         return net_files.to_numpy(self._state()) | described
 
     @classmethod
-    def _from_stored(cls, stored: dict[str, Any], net: nn.Module | None = None) -> Self:
+    def _from_stored(
+        cls, stored: dict[str, Any], net: nn.Module | None = None, device: Any = None
+    ) -> Self:
         """Undo `_stored`, on the user's `net` if given."""
         if net is None and stored["net"] is None:
             raise ValueError(
@@ -152,7 +163,7 @@ class NeuralState(pycox.models.base.SurvBase):
             )
         with torch.random.fork_rng([]):
             net = cls._rebuild(stored["net"]) if net is None else net
-        model = cls(net, **stored["options"])
+        model = cls(net, device=device, **stored["options"])
         model._load(stored, "The file")
         return model
 
@@ -210,7 +221,7 @@ class NeuralState(pycox.models.base.SurvBase):
             if always:
                 self.__dict__.clear()
                 self.__dict__.update(attributes)
-                self.module.load_state_dict(weights)
+                self.module.load_state_dict(weights, strict=False)  # less any lazy layers
                 self.module.zero_grad()
                 self.optimizer.optimizer.state.clear()
                 for group, parameters in zip(self.optimizer.param_groups, trained, strict=False):

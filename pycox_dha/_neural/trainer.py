@@ -11,7 +11,7 @@ from torch import nn
 from torchtuples import callbacks as cb
 
 from pycox_dha._torch.batches import Batch
-from pycox_dha._torch.callbacks import Means, WeightAverage, finds_rate, is_loss
+from pycox_dha._torch.callbacks import Means, WeightAverage, checkpointers, finds_rate, is_loss
 from pycox_dha._torch.ranks import Ranks
 
 if TYPE_CHECKING:
@@ -53,7 +53,12 @@ class Trainer:
         ranks: Ranks,
         batches: Iterable[Batch],
         val_batches: Iterable[Batch] | None,
+        n_batches: int,
     ) -> None:
+        counts = ranks.gather(n_batches)
+        if not min(counts):
+            raise ValueError("There are too few rows to give every process a batch.")
+        model.fit_info = {"batches_per_epoch": max(counts)}
         self.model, self.ranks = model, ranks
         self.batches, self.val_batches = batches, val_batches
         self._average = WeightAverage(model.module) if model.average_weights else None
@@ -89,6 +94,12 @@ class Trainer:
             finite = all(p.isfinite().all() for p in model.module.parameters())
             if not finite or abs(loss) > 1e6:
                 raise self._diverged(loss if finite else math.nan)
+            for watcher in checkpointers(callbacks):
+                if watcher._iter_since_best and math.isinf(watcher.cur_best):
+                    raise ValueError(
+                        f"The score that {type(watcher).__name__} watches was NaN in every epoch, "
+                        "so it has no best weights. Watch the loss, or mend the metric."
+                    )
 
     def _epoch(self, together: nn.Module, hooks: Any) -> dict[str, float]:
         model, means = self.model, Means(self.model.metrics)
@@ -141,8 +152,11 @@ class Trainer:
                 n_rows += len(batch.fields)
             result = means.result(self.ranks)
             model.fit_info["val_rows"] = int(self.ranks.sum(torch.tensor(n_rows)))
-            if not model.fit_info["val_rows"]:
-                raise ValueError("The validation data has no rows.")
+            if not means.mass:
+                raise ValueError(
+                    "The validation data has no rows, or none of the events that a Cox loss needs. "
+                    "Give other `val_data`, or `epochs` without it."
+                )
             if self._previous is not None:
                 for name in filter(is_loss, result):
                     result[name] += model.val_metrics.scores[name]["score"][-1]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torchtuples import callbacks as cb
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from pycox_dha._torch.ranks import Ranks
 
@@ -36,9 +36,10 @@ class Means:
             total[1] += weight
 
     def result(self, ranks: Ranks) -> dict[str, float]:
-        """Return the means over all processes."""
+        """Return the means over all processes, and set `mass` to that of the loss."""
         pairs = [[float(value) for value in pair] for pair in self._totals.values()]
         sums = ranks.sum(torch.tensor(pairs, dtype=torch.float64))
+        self.mass = float(sums[0, 1])
         return dict(
             zip(self._totals, (sums[:, 0] / sums[:, 1].clamp(min=1e-30)).tolist(), strict=True)
         )
@@ -120,7 +121,11 @@ class ProgressBar(cb.Callback):
 
 def copy_weights(module: nn.Module) -> dict[str, Tensor]:
     """Return a state dict that later training leaves alone."""
-    return {name: tensor.clone() for name, tensor in module.state_dict().items()}
+    return {
+        name: tensor.clone()
+        for name, tensor in module.state_dict().items()
+        if not nn.parameter.is_lazy(tensor)
+    }
 
 
 def as_named(callbacks: Any) -> dict[str, Any]:
@@ -131,6 +136,30 @@ def as_named(callbacks: Any) -> dict[str, Any]:
 def checkpointers(callbacks: Mapping[str, Any]) -> list[Any]:
     """Return the callbacks that watch a metric: `EarlyStopping`, `BestWeights` and their kin."""
     return [c for c in callbacks.values() if isinstance(c, cb._ActionOnBestMetric)]
+
+
+def stops(callbacks: Mapping[str, Any]) -> bool:
+    """Return whether the user has a stopping rule: `EarlyStopping`, or a class named like it."""
+    return any(
+        not isinstance(callback, cb.StopIfExplodeOrNan)
+        and any("stop" in kind.__name__.lower() for kind in type(callback).__mro__)
+        for callback in callbacks.values()
+    )
+
+
+class _StopIfTrainingExplodes(cb.StopIfExplodeOrNan):
+    def on_epoch_end(self) -> bool:
+        return self._update_cur_best("train_")
+
+
+def without_validation(callbacks: Mapping[str, Any]) -> dict[str, Any]:
+    """Keep `StopIfExplodeOrNan` from reading a missing validation loss as a NaN one."""
+    return {
+        name: _StopIfTrainingExplodes(c.threshold, c.metric)
+        if type(c) is cb.StopIfExplodeOrNan
+        else c
+        for name, c in callbacks.items()
+    }
 
 
 def finds_rate(callbacks: Any) -> bool:

@@ -1,7 +1,7 @@
 """Any covariates, nested in tuples or read from a DataLoader, as the tensors that a net takes."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,17 @@ def take_rows(inputs: Inputs, rows: Any) -> Inputs:
 def count_rows(inputs: Inputs) -> int:
     """Return the number of rows."""
     return len(leaves(inputs)[0])
+
+
+def is_matrix(inputs: Inputs) -> bool:
+    """Return whether the inputs are one matrix of floats."""
+    first = inputs[0]
+    return (
+        len(inputs) == 1
+        and isinstance(first, Tensor)
+        and first.ndim == 2
+        and first.is_floating_point()
+    )
 
 
 def row_labels(input: Any) -> pd.Index | None:
@@ -94,13 +105,21 @@ class InputSpec:
             integer,
         )
 
+    def retyped(self, input: Any) -> Iterator["InputSpec"]:
+        """Yield this description, and then each that reads one integer array the other way."""
+        yield self
+        for position, part in enumerate(leaves(input)):
+            if _numbers(part).dtype.kind in "iu":
+                flipped = [whole != (i == position) for i, whole in enumerate(self.integer)]
+                yield replace(self, integer=flipped)
+
     def convert(self, input: Any, dtype: torch.dtype) -> Inputs:
         """Check `input` against the training inputs, and return it as CPU tensors."""
         parts = leaves(input)
         if len(parts) != len(self.integer):
             raise ValueError(
-                f"The model takes {len(self.integer)} input array(s), but got {len(parts)}. For "
-                "prediction, a DataLoader must yield the covariates without the target."
+                f"The model takes {len(self.integer)} input array(s), but got {len(parts)}. Pass "
+                "rows as one array. For prediction, a DataLoader must leave out the target."
             )
         check_aligned(*parts)
         tensors = [self._tensor(part, i, dtype) for i, part in enumerate(parts)]

@@ -6,9 +6,24 @@ import torch
 from torch import Tensor, nn
 
 ACTIVATIONS = {name: getattr(nn, name) for name in nn.modules.activation.__all__}
+_LIMIT = 6  # standard deviations
 
 
-class Features(nn.Module):
+class Resizable(nn.Module):
+    """A module whose own tensors take their shapes from the data, and so from a loaded state."""
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        own = [*self.named_parameters(recurse=False), *self.named_buffers(recurse=False)]
+        for name, tensor in own:
+            if prefix + name in state_dict and tensor.shape != state_dict[prefix + name].shape:
+                tensor.data = tensor.new_empty(state_dict[prefix + name].shape)
+                tensor.grad = None
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+class Features(Resizable):
     """Standardised columns, then ramps between the quantiles of each continuous one.
 
     The ramps let one linear layer draw any piecewise-linear effect. Until `adapt` has seen data,
@@ -27,20 +42,15 @@ class Features(nn.Module):
         self.register_buffer("scale", torch.ones(in_features))
         self.register_buffer("column", torch.zeros(0, dtype=torch.long))
         self.register_buffer("ramp", torch.zeros(4, 0))  # slope, intercept, floor, ceiling
-        self.register_load_state_dict_pre_hook(take_stored_shapes)
 
     @property
     def out_features(self) -> int:
         """The number of columns and ramps."""
         return len(self.center) + len(self.column)
 
-    def adapt(self, x: Tensor) -> None:
+    def adapt(self, x: Any) -> None:
         """Learn the scales and quantiles from rows of shape (n, in_features)."""
-        self._check(x)
-        x = x[:: 1 + len(x) // 20_000].to(self.center)
-        spread = x.std(dim=0, correction=0)
-        self.center = x.mean(dim=0)
-        self.scale = torch.where(x.amax(dim=0) > x.amin(dim=0), 1 / spread, 0)
+        x, self.center, self.scale = self._sample_and_scales(torch.as_tensor(x))
         z = (x - self.center) * self.scale
         ranks = torch.linspace(0, len(z) - 1, self.n_quantiles + 1).long()
         edges = z.T.sort().values[:, ranks]
@@ -51,13 +61,39 @@ class Features(nn.Module):
         self.column = column
         self.ramp = torch.stack([1 / (high - low), -low / (high - low) - mean, -mean, 1 - mean])
 
+    def readapt(self, x: Tensor) -> None:
+        """Learn again the scale of any column that these rows would leave clamped or ignored."""
+        x, center, scale = self._sample_and_scales(x)
+        stale = self.scale == 0
+        clamped = ((x - self.center) * self.scale).abs().median(dim=0).values > _LIMIT
+        stale[self.column] = clamped[self.column]
+        self.center, self.scale = center.where(stale, self.center), scale.where(stale, self.scale)
+
+    def _sample_and_scales(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return some rows, and each column's mean and inverse deviation without its far tails."""
+        self._check(x)
+        if len(x) > 20_000:
+            rows = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:20_000]
+            x = torch.cat([x[rows], torch.stack(x.aminmax(dim=0))])  # a rare value still counts
+        x = x.to(self.center)
+        ordered, tail = x.T.sort().values, -(-len(x) // 100) * (len(x) > 10)
+        low, high = ordered[:, tail], ordered[:, -1 - tail]
+        trimmed = torch.where(high > low, x.clamp(low, high), x)
+        center = trimmed.mean(dim=0)
+        inverse = (trimmed - center).square().mean(dim=0).rsqrt()
+        return (
+            x,
+            center,
+            torch.where(ordered[:, -1] > ordered[:, 0], inverse, 0).nan_to_num(posinf=0),
+        )
+
     def forward(self, x: Tensor) -> Tensor:
         self._check(x)
         z = (x - self.center) * self.scale
         slope, intercept, floor, ceiling = self.ramp
         ramps = torch.addcmul(intercept, z.index_select(1, self.column), slope)
         # The clamp keeps one wild value from deciding a row's hazard.
-        return torch.cat([z.clamp(-6, 6), ramps.clamp(floor, ceiling)], dim=1)
+        return torch.cat([z.clamp(-_LIMIT, _LIMIT), ramps.clamp(floor, ceiling)], dim=1)
 
     def _check(self, x: Tensor) -> None:
         if x.shape[1:] != self.center.shape:
@@ -67,12 +103,8 @@ class Features(nn.Module):
             )
 
 
-class ResizableLinear(nn.Linear):
+class ResizableLinear(Resizable, nn.Linear):
     """A linear layer whose size the data decides, and whose parameters optimisers keep track of."""
-
-    def __init__(self, in_features: int, out_features: int) -> None:
-        super().__init__(in_features, out_features)
-        self.register_load_state_dict_pre_hook(take_stored_shapes)
 
     def resize(self, in_features: int, out_features: int) -> None:
         """Take this size. Existing weights stay, added inputs get none, added outputs repeat."""
@@ -109,10 +141,9 @@ def dropout_mask(shape: tuple[int, ...], p: float, like: Tensor) -> Tensor:
     return octets.sub_(dropped - 1).clamp_(0, 1).mul_(256 / (256 - dropped))
 
 
-def take_stored_shapes(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """Before loading `state`, give the module's own tensors the stored shapes."""
-    own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
-    for name, tensor in own:
-        if prefix + name in state and tensor.shape != state[prefix + name].shape:
-            tensor.data = tensor.new_empty(state[prefix + name].shape)
-            tensor.grad = None
+def weight_sum(net: nn.Module) -> float:
+    """Return a number that changes whenever the net's parameters do."""
+    norms = [
+        torch.linalg.vector_norm(p.detach() - 0.5, 1, dtype=torch.float64) for p in net.parameters()
+    ]
+    return float(sum(norms))

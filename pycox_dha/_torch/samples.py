@@ -1,0 +1,80 @@
+"""Uniform samples of data that is seen batch by batch, in bounded memory."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+
+from pycox_dha._data.target import Target
+from pycox_dha._torch.inputs import Inputs, is_matrix, map_tensors
+
+SAMPLE_SIZE = 2**18  # rows of a stream that its time scale or baseline is estimated from
+_INPUT_VALUES = 2**20
+
+
+def sample_inputs(batches: Iterable[Inputs]) -> Inputs:
+    """Return rows from which a net can learn its covariates' scales, or () if there are none.
+
+    For one matrix, that is a sample and each column's extremes. Other inputs need no scales, and
+    give two rows that show their shape.
+    """
+    random, keys = np.random.default_rng(0), np.empty(0)
+    kept: Inputs = ()
+    result: Inputs = ()
+    for inputs in batches:
+        if not is_matrix(inputs) or (kept and kept[0].shape[1] != inputs[0].shape[1]):
+            result = result or map_tensors(lambda x: x[:2].clone(), inputs)
+            continue
+        (x,) = inputs
+        rows, extremes = kept or (x[:0], x[:1])
+        extremes = torch.stack(torch.cat([extremes, torch.stack(x.aminmax(dim=0))]).aminmax(dim=0))
+        size, drawn = max(256, _INPUT_VALUES // max(x.shape[1], 1)), random.random(len(x))
+        new = drawn < (keys.max() if len(keys) >= size else 1)
+        if new.any():
+            rows, keys = torch.cat([rows, x[new]]), np.append(keys, drawn[new])
+        if len(keys) > 1.25 * size:
+            lowest = np.argpartition(keys, size)[:size]
+            rows, keys = rows[lowest], keys[lowest]
+        kept = rows, extremes
+    if not kept:
+        return result
+    return (torch.cat(kept) if len(keys) >= size else kept[0],)
+
+
+class StreamSample:
+    """A uniform sample of a stream's targets, and of one number a row, in bounded memory."""
+
+    def __init__(self) -> None:
+        self.n_rows = self.n_batches = self._held = 0
+        self._parts: list[np.ndarray] = []
+        self._random = np.random.default_rng(0)
+
+    def add(self, target: Target, values: np.ndarray | float = 0.0) -> None:
+        """Offer a batch."""
+        n = len(target.durations)
+        entry = 0.0 if target.entry is None else target.entry
+        weights = 1.0 if target.weights is None else target.weights
+        columns = (target.durations, target.events, entry, weights, values, self._random.random(n))
+        self._parts.append(np.stack(np.broadcast_arrays(*columns)))
+        self.n_rows, self.n_batches, self._held = (
+            self.n_rows + n,
+            self.n_batches + 1,
+            self._held + n,
+        )
+        if self._held > 1.25 * SAMPLE_SIZE:
+            self._thin()
+
+    def result(self) -> tuple[Target, np.ndarray]:
+        """Return the sample, weighted to stand for the whole stream, and its values."""
+        durations, events, entry, weights, values, _ = self._thin()
+        weights = weights * self.n_rows / max(self._held, 1)
+        return Target(durations, events, entry, weights), values
+
+    def _thin(self) -> np.ndarray:
+        table = np.concatenate([np.empty((6, 0)), *self._parts], axis=1)
+        if table.shape[1] > SAMPLE_SIZE:
+            keys = table[-1].copy()
+            keys[[table[0].argmax(), table[2].argmin()]] = -1  # the ends of the follow-up stay
+            table = table[:, np.argpartition(keys, SAMPLE_SIZE)[:SAMPLE_SIZE]]
+        self._parts, self._held = [table], table.shape[1]
+        return table
