@@ -1,7 +1,8 @@
 """Competing risks, delayed entry, changing covariates, recurrent events and reweighted nets.
 
-Run `OMP_NUM_THREADS=1 python benchmarks/extensions.py [simulations] [reweighting] [mgus2] [pbcseq]`.
-The last two read R's `survival` data as CSV files from the folder in R_SURVIVAL_DATA_DIR.
+Run `OMP_NUM_THREADS=1 python benchmarks/extensions.py`, or name parts: `simulations`,
+`reweighting`, `mgus2`, `pbcseq`. The last two read R's `survival` data as CSV files from the
+folder in R_SURVIVAL_DATA_DIR.
 """
 
 import os

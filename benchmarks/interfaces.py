@@ -182,10 +182,8 @@ def table(n_rows: int, n_columns: int, tied: bool, show: bool = True) -> None:
                 mine, theirs = (time_of(name, job) for job in jobs)
                 shape = f"{n_rows} x {n_columns}, {'tied' if tied else 'continuous'}"
                 if show:
-                    print(
-                        f"{shape} | {interface} | {name} | {mine:.4f} | {theirs:.4f} | {theirs / mine:.1f}",
-                        flush=True,
-                    )
+                    figures = f"{mine:.4f}", f"{theirs:.4f}", f"{theirs / mine:.1f}"
+                    print(shape, interface, name, *figures, sep=" | ", flush=True)
 
 
 def tables(n_rows: int, widths: tuple[int, ...]) -> None:

@@ -255,7 +255,7 @@ def _levels_of(column: pd.Series, known: dict[str, int]) -> np.ndarray:
         if len(seen) > 1 and (levels[seen] < 0).all():
             warn(
                 f"Column {column.name!r} holds none of its training levels, {listed(known, 3)}, "
-                f"but {listed([keys[code] for code in seen], 3)}. Every row is read as the average.",
+                f"but {listed([keys[code] for code in seen], 3)}. Each row reads as the average.",
                 UserWarning,
             )
     return levels[codes]
