@@ -274,3 +274,18 @@ def test_column_names_stay_text_in_a_formula():
     plain = HarmonicCoxFitter().fit(DF, formula="age + wexp + fin")
     assert_allclose(fitter.predict_partial_hazard(df), plain.predict_partial_hazard(DF))
     assert_allclose(HarmonicCoxFitter().fit(df, formula="~ .").params_, FITTED.params_)
+
+
+def test_counts_of_identical_rows_are_not_silently_taken_for_sampling_weights():
+    rows = DF[["duration", "event", "fin", "mar"]]
+    df = rows.value_counts().reset_index()
+    with pytest.warns(StatisticalWarning, match=f"those of {len(df)} subjects, not 432"):
+        counted = HarmonicCoxFitter().fit(df, weights_col="count")
+    repeated = df.iloc[np.repeat(range(len(df)), df["count"])].drop(columns="count")
+    whole = HarmonicCoxFitter().fit(rows)
+    assert_allclose(HarmonicCoxFitter().fit(repeated).summary, whole.summary)
+    assert_allclose(counted.params_, whole.params_, atol=0.01)
+    curves = [fitter.predict_survival_function(rows) for fitter in (counted, whole)]
+    assert_allclose(*curves, atol=0.005)
+    scaled = df.assign(count=df["count"] / df["count"].mean())
+    assert_allclose(HarmonicCoxFitter().fit(scaled, weights_col="count").summary, counted.summary)

@@ -212,3 +212,17 @@ def test_an_unfitted_model_says_so():
     with pytest.raises(AttributeError, match="call `fit` first"):
         HarmonicCoxFitter().predict_median(DF)
     assert repr(HarmonicCoxFitter()) == "<pycox_dha.HarmonicCoxFitter>"
+
+
+@pytest.mark.parametrize("fitter", [FITTED, STRATIFIED])
+def test_conditional_curves_are_right_at_their_default_times(fitter):
+    curves = fitter.predict_survival_function(DF, conditional_after=20.5)
+    later = fitter.predict_survival_function(DF, np.minimum(curves.index + 20.5, 52))
+    assert_allclose(curves, later / fitter.predict_survival_function(DF, 20.5).iloc[0])
+
+
+@pytest.mark.parametrize("kind", [list, tuple, pd.Index, np.array])
+def test_partial_effects_take_any_sequence_of_columns(kind):
+    ax = FITTED.plot_partial_effects_on_outcome(kind(["fin", "mar"]), np.eye(2, dtype=int))
+    assert [line.get_label() for line in ax.lines] == ["fin=1, mar=0", "fin=0, mar=1", "baseline"]
+    plt.close(ax.figure)

@@ -1,6 +1,6 @@
 """One fit from start to end: a DataFrame in, a record of the results out."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from lifelines.exceptions import StatisticalWarning
 
-from pycox_dha._data.checks import as_numbers, check_count, listed, warn
+from pycox_dha._data.checks import as_numbers, check_count, listed, select_columns, warn
 from pycox_dha._fitter import _newton, _refit
 from pycox_dha._fitter._design import Design
 from pycox_dha._fitter._equation import UNWEIGHTED, Equation, Point
@@ -19,6 +19,8 @@ from pycox_dha._fitter._estimate import Estimate
 from pycox_dha._fitter._progress import Progress
 from pycox_dha._fitter._sample import FEW_UNITS, Roles, Sample
 from pycox_dha._maths.weights import HarmonicWeights
+
+_PROBED_ROWS = 10_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,6 +122,8 @@ def run_fit(
         settings, penalizer=penalizer if np.ndim(settings.penalizer) else settings.penalizer
     )
     _check_units(sample, len(design.names))
+    if roles.weights is not None and roles.cluster is None:
+        _check_not_counts(sample.df, roles.weights, design.columns)
     equation = build_equation(sample, design, settings)
     equation.require_identified()
     start = _start(equation, design, initial_point)
@@ -180,6 +184,21 @@ def _check_balance(point: Point) -> None:
             f"Row {listed([equation.sample.df.index[row]])} holds {share:.0%} of the weight, "
             "because its risk is far below the rest. Check it for an extreme value, such as a "
             "code for a gap, or raise `eps`.",
+            StatisticalWarning,
+        )
+
+
+def _check_not_counts(df: pd.DataFrame, column: Hashable, covariates: list[Hashable]) -> None:
+    """Warn of an aggregated table: whole weights, on rows that mostly share their covariates."""
+    weights = as_numbers(df[column], "weights_col")
+    if weights.max() <= 1 or (weights % 1).any():
+        return
+    if select_columns(df.iloc[:_PROBED_ROWS], covariates).duplicated().mean() >= 0.5:
+        warn(
+            f"Column {column!r} looks like counts, but weights are read as sampling weights: the "
+            f"standard errors are those of {len(df):,} subjects, not {weights.sum():,.0f}. If "
+            "they count identical rows, repeat each row, as in `df.iloc[np.repeat(range(len(df)), "
+            f"df[{column!r}])]`, and drop the column. If not, divide them by their mean.",
             StatisticalWarning,
         )
 

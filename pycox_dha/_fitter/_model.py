@@ -131,6 +131,7 @@ class HarmonicCoxFitter(CoxPHFitter):
             One column or a list, for this fit only.
         weights_col
             Sampling weights, multiplied with the harmonic ones. Their scale does not matter.
+            They are not counts: repeat the rows of an aggregated table.
         cluster_col
             Marks rows that are not independent, such as the start-stop rows of one subject.
         robust
@@ -252,7 +253,7 @@ class HarmonicCoxFitter(CoxPHFitter):
 
     @property
     def baseline_survival_(self) -> pd.DataFrame:
-        """The survival at the mean covariates, time x stratum."""
+        """``exp(-baseline_cumulative_hazard_)``. On coarse times it lies above the predictions."""
         return np.exp(-_predict.baseline_table(self._fit, "baseline survival"))
 
     def predict_log_partial_hazard(self, X: Any) -> pd.Series:

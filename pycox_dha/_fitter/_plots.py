@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
+from pandas.api.types import is_list_like
 
 from pycox_dha._data.checks import listed
 from pycox_dha._fitter._fit import Fit
@@ -20,7 +21,8 @@ def plot_partial_effects(
 
     if y not in ("survival_function", "cumulative_hazard"):
         raise ValueError(f"y must be 'survival_function' or 'cumulative_hazard', but is {y!r}.")
-    names: list[Hashable] = covariates if isinstance(covariates, list) else [covariates]
+    is_column = isinstance(covariates, Hashable) and covariates in fit.design.typical
+    names = list(covariates) if is_list_like(covariates) and not is_column else [covariates]
     if unknown := [name for name in names if name not in fit.design.typical]:
         raise ValueError(
             f"The model does not read column {listed(unknown)}, only {listed(fit.design.columns)}."
