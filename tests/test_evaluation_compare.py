@@ -300,3 +300,42 @@ def test_start_stop_rows_are_compared_by_likelihood_a_subject():
     rate = np.exp(X["a"].to_numpy()) / 8
     truth = np.mean((y["event"] * np.log(rate) - rate * y["time"])[200:])
     assert means(scores, "log_likelihood").item() == pytest.approx(truth, abs=0.15)
+
+
+@pytest.mark.parametrize("kind", [lifelines.CoxPHFitter, HarmonicCoxFitter])
+@pytest.mark.parametrize(
+    ("penalizer", "options"),
+    [
+        (0, {"formula": "site * np.abs(a)"}),
+        (0, {"strata": ["site"]}),
+        (np.array([0.0, 50.0]), {}),
+    ],
+)
+def test_a_fitter_is_compared_as_the_model_that_it_is(kind, penalizer, options):
+    X, y = cohort()
+    X = X[["site", "a"]].assign(site=(X["site"] == "north") * 1).reset_index(drop=True)
+    rows = X.assign(time=y["time"], event=y["event"])
+    fitter = kind(penalizer=penalizer).fit(rows[:200], "time", "event", **options)
+    scores = compare({"Cox": fitter}, X, y, cv=ONE_SPLIT, times=3, metrics="brier", verbose=False)
+    expected = score(fitter, X[200:], y[200:], y_train=y[:200], times=3, metrics="brier")
+    assert scores["value"][0] == pytest.approx(expected["value"][0])
+
+
+@pytest.mark.parametrize("run", [compare, compare_risk_groups])
+@pytest.mark.parametrize(("strata", "action"), [("site", "scoring"), ("absent", "fitting")])
+def test_a_failure_names_its_model_and_fold(run, strata, action):
+    X, y = cohort()
+    models = {"sound": HarmonicCoxFitter(), "split": HarmonicCoxFitter(strata=strata)}
+    cv = [ONE_SPLIT[0][::-1]]  # The rare site is among the test rows only.
+    with pytest.raises((ValueError, KeyError), match=f"{action} model 'split' on fold 0"):
+        run(models, X[["a", "site"]], y, cv=cv, verbose=False)
+
+
+def test_a_formula_that_cannot_be_repeated_is_refused():
+    X, y = cohort()
+    X = X[["a"]].reset_index(drop=True)
+    rows = X.assign(time=y["time"], event=y["event"])
+    fitter = lifelines.WeibullAFTFitter().fit(rows, "time", "event")
+    assert compare({"AFT": fitter}, X, y, metrics="c_index", **QUICK)["value"][0] > 0.65
+    with pytest.raises(ValueError, match="'AFT' was fitted with a formula"):
+        compare({"AFT": fitter.fit(rows, "time", "event", formula="I(a**2)")}, X, y, **QUICK)

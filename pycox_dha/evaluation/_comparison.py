@@ -1,7 +1,8 @@
 """Several models, fitted and scored on the same folds."""
 
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,7 +46,8 @@ def compare(
         - an estimator of this package, a pipeline, or any other estimator in scikit-learn's
           style, which gets the raw rows;
         - a scikit-survival, hazardous or lifelines model, for which the rows are imputed,
-          encoded and scaled inside the fold (a fitter's `strata` columns stay as they are);
+          encoded and scaled inside the fold (a fitter's `strata` columns stay as they are, and
+          all do if it has a `formula` or a `penalizer` for each column);
         - a function ``fit(x, target)`` that trains and returns a pycox-style model. It gets the
           rows so encoded, as float32, and `groups` too if it has that parameter.
     X : n rows
@@ -140,22 +142,29 @@ class _Study(NamedTuple):
         train = self.splits[fold][0]
         groups = None if self.subjects is None else self.subjects[train]
         X, target = take_rows(self.X, train), self.target.take(train)
-        try:
+        with _noted(f"fitting model {name!r}", fold):
             return fit_model(self.models[name], X, target, groups, self.seed)
-        except Exception as error:
-            error.add_note(f"Raised while fitting model {name!r} on fold {fold}.")
-            raise
 
-    def scorer(self, fold: int, fitted: Any) -> Scorer:
+    def scorer(self, fold: int, name: Hashable, fitted: Any) -> Scorer:
         train, test = self.splits[fold]
-        source = Predictions(fitted, take_rows(self.X, test))
-        return Scorer(source, self.target.take(test), self.target.take(train), self.plan)
+        with _noted(f"scoring model {name!r}", fold):
+            source = Predictions(fitted, take_rows(self.X, test))
+            return Scorer(source, self.target.take(test), self.target.take(train), self.plan)
 
     def table(self, fold: int, name: Hashable, scores: list[Score]) -> pd.DataFrame:
         table, (train, test) = score_table(scores, self.plan.n_causes), self.splits[fold]
         table.insert(0, "fold", fold)
         table.insert(0, "model", [name] * len(table))
         return table.assign(n_train=len(train), n_test=len(test))
+
+
+@contextmanager
+def _noted(action: str, fold: int) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"Raised while {action} on fold {fold}.")
+        raise
 
 
 def _prepare(
@@ -214,7 +223,7 @@ def _score_fold(study: _Study, fold: int, name: Hashable) -> pd.DataFrame:
     started, cpu_started = time.perf_counter(), time.process_time()
     fitted = study.fit(fold, name)
     trained = time.perf_counter()
-    scorer = study.scorer(fold, fitted)
+    scorer = study.scorer(fold, name, fitted)
     costs = [
         Score("fit_seconds", trained - started),
         Score("predict_seconds", time.perf_counter() - trained),
@@ -229,10 +238,11 @@ def _score_risk_groups(
     study: _Study, fold: int, group_by: Hashable | None, n_groups: int
 ) -> pd.DataFrame:
     train, test = study.splits[fold]
-    scorers = {name: study.scorer(fold, study.fit(fold, name)) for name in study.models}
+    scorers = {name: study.scorer(fold, name, study.fit(fold, name)) for name in study.models}
     if group_by is None:
         X_train, X_test = take_rows(study.X, train), take_rows(study.X, test)
-        risk = boosted_risk(X_train, study.target.take(train), X_test, study.seed)
+        with _noted("boosting the risk groups", fold):
+            risk = boosted_risk(X_train, study.target.take(train), X_test, study.seed)
     else:
         risk = -scorers[group_by].free[0, len(study.plan.times) // 2]
     members = quantile_groups(risk, n_groups) | {"all": np.arange(len(test))}

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import is_list_like
 from sklearn.base import clone
 
 from pycox_dha._data.checks import select_columns
@@ -30,6 +31,14 @@ def check_model(name: Hashable, model: Any, plan: Plan) -> None:
         )
     if not hasattr(model, "fit"):
         return
+    # Of lifelines' fitters, only Cox's keeps the text of its formula.
+    terms = getattr(getattr(model, "regressors", None), "mappings", {}).values()
+    has_formula = any(str(getattr(term, "formula", 1)) != "1" for term in terms)
+    if has_formula and not getattr(model, "formula", None):
+        raise ValueError(
+            f"Model {name!r} was fitted with a formula, which only a Cox fitter can repeat in each "
+            "fold. Give an unfitted one, and the formula's terms as the columns of X."
+        )
     inner = _innermost(model)
     needs_likelihood = plan.metrics == ("log_likelihood",) or (
         "log_likelihood" in plan.metrics and not plan.optional
@@ -128,17 +137,23 @@ def _group_keywords(model: Any) -> list[str]:
 
 def _fit_lifelines(fitter: Any, X: Any, target: Target) -> Encoded:
     strata = getattr(fitter, "strata", None)
-    strata = [] if strata is None else strata if isinstance(strata, list) else [strata]
-    matrix = _Matrix(pd.DataFrame(X).drop(columns=strata, errors="ignore"))
+    strata = [] if strata is None else list(strata) if is_list_like(strata) else [strata]
+    formula = getattr(fitter, "formula", None)
+    options = {key: value for key, value in (("strata", strata), ("formula", formula)) if value}
+    # A formula, or a penalty for each column, refers to the columns as they are.
+    keeps_columns = formula or np.ndim(getattr(fitter, "penalizer", 0))
+    covariates = pd.DataFrame(X).drop(columns=strata, errors="ignore")
+    matrix = None if keeps_columns else _Matrix(covariates)
 
     def encode(rows: Any) -> pd.DataFrame:
         rows = pd.DataFrame(rows).reset_index(drop=True)
+        if matrix is None:
+            return rows
         kept = select_columns(rows, strata)
         return pd.DataFrame(matrix(rows.drop(columns=strata))).add_prefix("_x").join(kept)
 
-    fitter.fit(
-        encode(X).assign(_duration=target.durations, _event=target.events), "_duration", "_event"
-    )
+    rows = encode(X).assign(_duration=target.durations, _event=target.events)
+    fitter.fit(rows, "_duration", "_event", **options)
     return Encoded(encode, fitter)
 
 

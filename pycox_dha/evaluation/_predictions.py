@@ -269,7 +269,8 @@ def _from_lifelines(model: Any, X: Any, times: np.ndarray) -> Curves:
     if not isinstance(X, pd.DataFrame):
         raise TypeError(f"A lifelines model needs X as a DataFrame, not a {type(X).__name__}.")
     index = None
-    if getattr(model, "baseline_estimation_method", None) == "breslow":
+    is_breslow = getattr(model, "baseline_estimation_method", None) == "breslow"
+    if is_breslow and not comes_from(model, "pycox_dha"):
         # Between its baseline's steps lifelines interpolates, which anticipates the next event.
         steps = model.baseline_cumulative_hazard_.index.to_numpy(float)
         times = index = np.unique(steps[np.r_[0, step_at(steps, times).clip(0), -1]])
