@@ -7,6 +7,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.legend import Legend
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from pycox_dha._data.checks import as_numbers, as_times, as_vector, listed, select_columns
@@ -193,10 +194,7 @@ def plot_risk_groups(
         ax.axhline(0.5, **_GUIDE)
     ax.set_xticks(range(len(groups)), groups, rotation=45, ha="right", rotation_mode="anchor")
     ax.set(xlabel="Risk group, from lowest risk", ylabel=_METRIC_LABELS.get(metric, metric))
-    # An automatic legend avoids markers but not error bars, so it gets room of its own.
-    bottom, top = ax.get_ylim()
-    ax.set_ylim(bottom, top + 0.08 * (top - bottom) * np.ceil(len(models) / 3))
-    _legend(ax, handles, [name for name, _ in models], loc="upper center", ncols=3)
+    _legend_on_top(ax, handles, [name for name, _ in models])
     return ax
 
 
@@ -232,9 +230,9 @@ def plot_hazard_ratios(
     ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     ax.xaxis.set_minor_formatter(NullFormatter())
     ax.set_yticks(range(len(columns)), [str(name) for name in columns], parse_math=False)
-    ax.set_ylim(len(columns) - 0.5, -1.5)
+    ax.set_ylim(len(columns) - 0.5, -0.5)
     ax.set_xlabel(f"Hazard ratio with {100 * (1 - fitter.alpha):g}% interval")
-    _legend(ax, handles, ["Plain Cox", "Reweighted"], loc="upper center", ncols=2)
+    _legend_on_top(ax, handles, ["Plain Cox", "Reweighted"])
     return ax
 
 
@@ -250,7 +248,10 @@ def plot_weights(weights: Any, *, bins: int = 40, ax: Axes | None = None) -> Axe
     ax : optional
         The axes to draw on.
     """
-    values = as_vector(getattr(weights, "harmonic_weights_", weights), "weights")
+    given = getattr(weights, "harmonic_weights_", weights)
+    if hasattr(given, "fit"):
+        raise TypeError(f"{type(given).__name__} has no harmonic_weights_. Fit a reweighted model.")
+    values = as_vector(given, "weights")
     if not values.any():
         raise ValueError("weights has no value above 0.")
     ax = _axes(ax)
@@ -271,7 +272,7 @@ def _shifts(n_series: int) -> np.ndarray:
     return (np.arange(n_series) - (n_series - 1) / 2) * 0.6 / n_series
 
 
-def _legend(ax: Axes, handles: list[Any], labels: Iterable[Any], **placing: Any) -> None:
+def _legend(ax: Axes, handles: list[Any], labels: Iterable[Any], **placing: Any) -> Legend:
     """Add to the legend of `ax`, showing labels as they are, with any ``$`` or leading ``_``."""
     texts, earlier = [str(label) for label in labels], ax.get_legend()
     for handle, text in zip(handles, texts, strict=True):
@@ -279,8 +280,20 @@ def _legend(ax: Axes, handles: list[Any], labels: Iterable[Any], **placing: Any)
     if earlier is not None:
         handles = [*earlier.legend_handles, *handles]
         texts = [text.get_text() for text in earlier.get_texts()] + texts
-    for entry in ax.legend(handles, texts, **placing).get_texts():
+    legend = ax.legend(handles, texts, **placing)
+    for entry in legend.get_texts():
         entry.set_parse_math(False)
+    return legend
+
+
+def _legend_on_top(ax: Axes, handles: list[Any], labels: Iterable[Any]) -> None:
+    """Give the legend room of its own: an automatic one avoids markers, but not error bars."""
+    legend = _legend(ax, handles, labels, loc="upper center", ncols=2 if len(handles) == 4 else 3)
+    figure: Any = ax.get_figure(root=True)
+    figure.draw_without_rendering()  # The layout decides what share of the axes the legend takes.
+    box = legend.get_window_extent().transformed(ax.transAxes.inverted())
+    bottom, top = ax.get_ylim()
+    ax.set_ylim(bottom, bottom + (top - bottom) / max(box.y0, 0.2))
 
 
 def _subjects(

@@ -132,3 +132,34 @@ def test_hazard_ratios_and_weights(data):
     assert sum(bar.get_height() for bar in ax.patches) == 300
     assert f"size {fitter.effective_sample_size_:.0f}, from 300" in ax.get_title()
     assert "size 2, from 3" in plotting.plot_weights([4, 4, 0]).get_title()
+
+
+@pytest.mark.parametrize(("n_models", "height"), [(2, 3), (4, 3.8), (7, 3.8)])
+def test_the_legend_clears_the_error_bars(n_models, height):
+    index = pd.MultiIndex.from_product(
+        [range(n_models), ["0-50%", "50-100%", "all"], [0.5, 0.7]],
+        names=["model", "risk_group", "value"],
+    )
+    scores = index.to_frame(index=False).assign(metric="c_index", time=np.nan)
+    figure, ax = plt.subplots(figsize=(6, height), layout="constrained")
+    plotting.plot_risk_groups(scores, ax=ax)
+    figure.draw_without_rendering()
+    assert ax.transData.transform(ax.dataLim.max)[1] < ax.get_legend().get_window_extent().y0
+
+
+def test_a_harmonic_fitter_is_drawn_and_calibrated_as_it_predicts(data):
+    X, y = data
+    site = np.arange(300) % 2  # One site's follow-up is shorter, and all times are coarse.
+    ends = 2 + 3 * site
+    durations = np.ceil(y["time"] / 4)
+    outcome = pd.DataFrame(
+        {"duration": np.minimum(durations, ends), "event": y["event"] & (durations <= ends)}
+    )
+    X = X.assign(site=site)
+    fitter = HarmonicCoxFitter().fit(X.join(outcome), strata="site")
+    expected = fitter.predict_survival_function(X, [0, 1, 1.5])
+    ax = plotting.plot_survival(fitter, X[:2], [0, 1, 1.5])
+    np.testing.assert_allclose([line.get_ydata() for line in ax.lines], expected.T[:2])
+    table = calibration(fitter, X, outcome, 1, n_groups=1)
+    assert table["predicted"][0] == pytest.approx(1 - expected.loc[1].mean())
+    assert table["predicted"][0] == pytest.approx(table["observed"][0], abs=0.02)
