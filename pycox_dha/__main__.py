@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 import pycox_dha
-from pycox_dha._data.checks import select_columns
+from pycox_dha._data.checks import listed, select_columns, warn
 from pycox_dha._data.target import Target, as_target, subject_codes
 
 EMBEDDED = "embedded"
@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         _run(args)
     except (OSError, TypeError, ValueError) as error:
-        parser.exit(1, f"Error: {error}\n")
+        parser.exit(1, "\n".join([f"Error: {error}", *getattr(error, "__notes__", ()), ""]))
 
 
 def _run(args: argparse.Namespace) -> None:
@@ -41,6 +41,11 @@ def _run(args: argparse.Namespace) -> None:
         args.output.mkdir(parents=True, exist_ok=True)
     name = "FLCHAIN" if args.dataset == EMBEDDED else args.dataset
     print(f"{name}: {len(X):,} rows, {X.shape[1]} covariates, {target.events.sum():,} events")
+    # A stray id, or numbers that one typo has turned into categories, shows here.
+    numbers = X.select_dtypes(["number", "bool"]).columns
+    for kind, names in (("Numbers", numbers), ("Categories", X.columns.drop(numbers))):
+        if len(names):
+            print(f"{kind}: {listed(names, 40)}")
     report = _hold_out if args.folds is None else _cross_validate
     report(args, X, target, subjects)
     if args.output:
@@ -74,6 +79,10 @@ def _parser() -> argparse.ArgumentParser:
     columns.add_argument("--duration", default="duration", help="default: duration")
     columns.add_argument("--event", default="event", help="1 or 0 for censored; default: event")
     columns.add_argument("--id", help="the subject, whose rows are never split")
+    notation = parser.add_argument_group("notation of a CSV file, which is read as UTF-8")
+    notation.add_argument("--separator", default=",", help="such as ';' or '\\t'; default: ','")
+    notation.add_argument("--decimal", default=".", help="the decimal mark; default: '.'")
+    notation.add_argument("--thousands", help="the mark between thousands; default: none")
     return parser
 
 
@@ -92,12 +101,7 @@ def _load(args: argparse.Namespace) -> tuple[pd.DataFrame, Target, np.ndarray | 
         duration = getattr(loader, "col_duration", "duration")
         event, subject = getattr(loader, "col_event", "event"), "msno" if "msno" in rows else None
     elif Path(args.dataset).is_file():
-        rows, duration, event, subject = (
-            pd.read_csv(args.dataset),
-            args.duration,
-            args.event,
-            args.id,
-        )
+        rows, duration, event, subject = _read_file(args), args.duration, args.event, args.id
     else:
         raise ValueError(
             f"{args.dataset!r} is neither a file nor one of {', '.join([EMBEDDED, *PYCOX_SETS])}."
@@ -109,6 +113,52 @@ def _load(args: argparse.Namespace) -> tuple[pd.DataFrame, Target, np.ndarray | 
     )
     subjects = None if subject is None else subject_codes(rows[subject], target)
     return rows.drop(columns=roles), target, subjects
+
+
+def _read_file(args: argparse.Namespace) -> pd.DataFrame:
+    """Read a CSV file, without the padding and the empty lines that spreadsheets leave."""
+    separator = args.separator.replace("\\t", "\t")
+    read = partial(pd.read_csv, args.dataset, sep=separator, skipinitialspace=True)
+    # As a header, pandas would rename a repeated name, and shift the columns under a short one.
+    header = read(header=None, nrows=2, dtype=str, na_filter=False).iloc[0].str.strip()
+    if len(header) == 1:
+        raise ValueError(
+            f"The first line, {header[0]!r}, is one column. It must name the columns, and "
+            "--separator the mark between them."
+        )
+    rows = read(decimal=args.decimal, thousands=args.thousands, low_memory=False)
+    if unnamed := list(np.flatnonzero(header.eq("").to_numpy() & rows.notna().any()) + 1):
+        raise ValueError(
+            f"Column {listed(unnamed)} has values but no name in the first line. Delete it if it "
+            "numbers the rows, and delete any title above the column names."
+        )
+    rows = rows.set_axis(list(header), axis=1).drop(columns="", errors="ignore").dropna(how="all")
+    select_columns(rows, [args.duration, args.event])
+    if rows.empty:
+        raise ValueError(f"{args.dataset} has column names but no rows.")
+    if "entry" in rows and "entry" not in (args.duration, args.event, args.id):
+        raise ValueError(
+            "Column 'entry' would be read as a covariate. For delayed entry use "
+            "DHASurvivalAnalysis or HarmonicCoxFitter. If it is a covariate, rename it."
+        )
+    for name, column in rows.items():
+        if pd.api.types.infer_dtype(column) == "string":
+            rows[name] = column.str.strip().str.normalize("NFC")
+            _check_text(rows[name], is_outcome=name in (args.duration, args.event))
+    return rows
+
+
+def _check_text(column: pd.Series, is_outcome: bool) -> None:
+    levels = column.dropna().drop_duplicates()
+    if is_outcome:
+        raise ValueError(
+            f"Column {column.name!r} must hold numbers, but holds "
+            f"{listed(levels[pd.to_numeric(levels, errors='coerce').isna()], 3)}. Correct them, "
+            "or give the file's --decimal and --thousands marks."
+        )
+    alike = levels[levels.str.casefold().duplicated(keep=False)]
+    if len(alike):
+        warn(f"Column {column.name!r} has {listed(alike)} as different values.", UserWarning)
 
 
 def _build(name: str, verbose: bool) -> Any:

@@ -22,6 +22,7 @@ def test_the_default_run_scores_dha_beside_cox_and_writes_nothing(capsys, tmp_pa
     main([])
     printed = capsys.readouterr()
     assert "FLCHAIN: 7,874 rows, 8 covariates" in printed.out
+    assert "Categories: 'flc.grp', 'mgus', 'sample.yr', 'sex'" in printed.out
     assert re.search(r"dha +cox\n", printed.out)
     assert "it/s" in printed.err or "epoch" in printed.err
     for name, low, high in [("C-index", 0.74, 0.85), ("Brier score", 0.04, 0.14)]:
@@ -91,3 +92,58 @@ def test_mistakes_end_with_a_message(arguments, message, rows, tmp_path, monkeyp
         main(arguments)
     assert stop.value.code
     assert message in capsys.readouterr().err
+
+
+PLAIN = "dose,plan,duration,event\n0.5,caf\u00e9,1200.5,1\n,basic,30,0\n2,caf\u00e9,7,1\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, *arguments):
+        (tmp_path / "rows.csv").write_text(text, encoding="utf-8")
+        return _load(_parser().parse_args(["--dataset", str(tmp_path / "rows.csv"), *arguments]))
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("text", "arguments"),
+    [
+        ("\ufeff" + PLAIN, []),
+        (PLAIN.replace(",", " , "), []),
+        (PLAIN.replace("\n", ",,\n") + ",,,,,\n", []),
+        (PLAIN.replace("\u00e9", "e\u0301", 1), []),
+        (PLAIN.replace(",", "\t"), ["--separator", r"\t"]),
+        (
+            PLAIN.replace(",", ";").replace(".", ",").replace("1200", "1.200"),
+            ["--separator", ";", "--decimal", ",", "--thousands", "."],
+        ),
+    ],
+)
+def test_a_file_reads_the_same_in_other_notations(text, arguments, load):
+    X, target, _ = load(text, *arguments)
+    expected = pd.DataFrame({"dose": [0.5, np.nan, 2], "plan": ["caf\u00e9", "basic", "caf\u00e9"]})
+    pd.testing.assert_frame_equal(X, expected)
+    assert (list(target.durations), list(target.events)) == ([1200.5, 30, 7], [1, 0, 1])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (PLAIN.replace(",", ";"), "--separator"),
+        (PLAIN.replace("dose", ""), "Column 1 has values but no name"),
+        (PLAIN.replace("dose,", ""), "Expected 3 fields in line 2, saw 4"),
+        (PLAIN.replace("dose", "event"), "'event' appears more than once"),
+        (PLAIN.replace("dose", "entry"), "delayed entry"),
+        (PLAIN.replace("1200.5", '"1,200.5"'), "holds '1,200.5'. .* --thousands"),
+        (PLAIN.partition("\n")[0], "no rows"),
+    ],
+)
+def test_an_ambiguous_file_is_refused_with_the_cause(text, message, load):
+    with pytest.raises(ValueError, match=message):
+        load(text)
+
+
+def test_levels_that_differ_only_in_case_are_pointed_out(load):
+    with pytest.warns(UserWarning, match="'basic', 'Basic' as different values"):
+        load(PLAIN + "1,Basic,9,0\n")
