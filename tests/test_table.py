@@ -112,7 +112,7 @@ DATES = pd.date_range("2020-01-01", periods=6).repeat(10)
         ],
         ([f"P{i}" for i in range(N)], "an id"),
         (pd.Categorical([f"P{i}" for i in range(N)]), "an id"),
-        ([f"{i % 25}.5" for i in range(N - 1)] + ["n/a"], "numbers as text"),
+        ([f"{i % 25}.5" for i in range(N - 1)] + ["n/a"], "numbers as text, such as 'n/a'"),
         ([[1]] * N, "lists"),
         ([np.inf] * N, "infinite"),
     ],

@@ -16,7 +16,7 @@ from pycox_dha._data.checks import NUMBER_KINDS, as_numbers, listed, select_colu
 from pycox_dha._data.labels import decode_labels, encode_labels
 
 _MEDIAN_ROWS = 200_000  # a longer table takes its medians from a sample of this many rows
-_BLOCK_VALUES = 2**22
+_BLOCK_VALUES = 2**18
 _MAX_LEVELS = 100
 _MIN_LEVEL_ROWS = 5
 _MISSING, _RARE = "\0missing", "\0rare"
@@ -83,9 +83,11 @@ class TableEncoder(TransformerMixin, BaseEstimator):
             (len(frame), width + sum(c["rows"].shape[1] for c in self.levels_)), self.dtype
         )
         for rows, values in self._blocks(frame):
-            gaps = np.isnan(values)
-            scaled = np.where(gaps, 0, (values - median) * factor)
-            matrix[rows, : len(median)] = scaled.clip(-1e30, 1e30)
+            gaps, scaled = np.isnan(values), values - median
+            scaled *= factor
+            if gaps.any():
+                scaled[gaps] = 0
+            np.clip(scaled, -1e30, 1e30, out=matrix[rows, : len(median)])
             matrix[rows, len(median) : width] = gaps[:, self.flagged_] - self.gap_shares_
         for column in self.levels_:
             dummies = column["rows"].astype(self.dtype)
@@ -144,7 +146,7 @@ class TableEncoder(TransformerMixin, BaseEstimator):
 
     def _blocks(self, frame: pd.DataFrame) -> Iterator[tuple[slice, np.ndarray]]:
         """Yield the numeric columns some rows at a time, so that no whole copy is made."""
-        step = 1 + _BLOCK_VALUES // frame.shape[1]
+        step = 1 + _BLOCK_VALUES // min(frame.shape[1], 128)
         for start in range(0, len(frame), step):
             rows = slice(start, start + step)
             yield rows, self._numbers(frame if len(frame) <= step else frame.iloc[rows])
@@ -276,6 +278,7 @@ def _refuse_misleading_text(column: pd.Series, levels: pd.Series) -> None:
     declared = isinstance(column.dtype, pd.CategoricalDtype)
     numbers = pd.to_numeric(levels.str.replace(",", "").str.strip("%$€£ "), errors="coerce")
     if len(levels) > 20 and not declared and numbers.notna().mean() > 0.8:
+        example = listed([*levels[numbers.isna()][:2], levels[numbers.notna().idxmax()]])
         raise TypeError(
             f"Column {name!r} holds numbers as text, such as {example}. Convert it with "
             "`pd.to_numeric`, or with `.astype('category')` if they are codes. Drop an id."
