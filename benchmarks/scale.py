@@ -90,7 +90,8 @@ def worker() -> None:
                 TwoTowerNet(18) if name == "default net" else nn.Sequential(*layers),
                 random_state=seed,
             )
-            model.optimizer.set_lr(5e-3 if name == "default net" else 1e-3)
+            if name == "heavy encoder":
+                model.optimizer.set_lr(1e-3)
             start = time.perf_counter()
             model.fit(x[train], target.take(train), 2048, 8, verbose=False)
             taken = time.perf_counter() - start

@@ -59,7 +59,10 @@ class _SplitNet(nn.Module):
         self.covariate_tower = nn.Sequential(*layers([width] * (tower_depth + 1), dropout))
         time_sizes = [time_width] * tower_depth + [width]
         self.time_tower = nn.Sequential(nn.Linear(1, time_sizes[0]), *layers(time_sizes, 0))
-        self.shared = nn.Sequential(*layers([width] * shared_depth + [1], dropout))
+        # The last hidden layer runs at every time, so it has dropout only if no other layer does.
+        last_dropout = dropout if tower_depth + shared_depth == 1 else 0
+        inner = layers([width] * shared_depth, dropout)
+        self.shared = nn.Sequential(*inner, *layers([width, 1], last_dropout))
         self.register_buffer("adapted", torch.tensor(False))
         self._fingerprint = weight_sum(self)
 
@@ -112,7 +115,7 @@ class ConcatNet(_SplitNet):
     layer_norm
         Whether to normalise before each activation.
     dropout
-        The share of hidden units dropped in training.
+        The share of hidden units dropped in training, in each hidden layer but the last of several.
     n_quantiles
         `DHA` standardises the covariates and adds this many piecewise-linear features for each
         continuous one. None passes the covariates as they are.

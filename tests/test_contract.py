@@ -170,12 +170,14 @@ def test_a_few_whole_numbers_follow_kaplan_meier(kind, interval):
 
 
 def test_rare_events_and_an_endless_median(kind):
-    events = np.arange(len(X)) % 50 == 0
-    model = kind().fit(X, DURATIONS, events)
-    km = KaplanMeierFitter().fit(DURATIONS, events).predict(6)
-    assert model.survival(X, 6).mean() == pytest.approx(km, abs=0.03)
-    assert np.isinf(model.median(X)[model.survival(X, DURATIONS.max())[:, 0] > 0.5]).all()
-    assert np.isinf(model.median(X)).mean() > 0.8
+    x, (durations, _) = simulate.exponential(1500)
+    x, events = pd.DataFrame(x), np.arange(1500) % 50 == 0
+    model = kind().fit(x, durations, events)
+    km = KaplanMeierFitter().fit(durations, events).predict(6)
+    assert model.survival(x, 6).mean() == pytest.approx(km, abs=0.02)
+    endless = np.isinf(model.median(x))
+    np.testing.assert_array_equal(endless, model.survival(x, durations.max())[:, 0] > 0.5)
+    assert endless.any()
 
 
 def test_a_wild_covariate_does_not_take_over(kind, expected):

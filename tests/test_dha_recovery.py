@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import simulate
 import torch
+from lifelines import KaplanMeierFitter
 from scipy.stats import norm
 from sklearn.datasets import load_digits
 from torch import nn
@@ -138,3 +139,12 @@ def test_a_sequence_encoder_learns_a_trend_that_the_last_value_hides():
     histories = np.where(steps <= 0, last[:, None] + trend[:, None] * steps / 3, 99)[..., None]
     assert held_out_concordance(SequenceEncoder(1, 16), [histories, lengths], 1.2 * trend) > 0.7
     assert held_out_concordance(TwoTowerNet(1), [last[:, None]], 1.2 * trend) < 0.57
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_net_that_stops_early_is_still_calibrated(seed):
+    x, (durations, events) = simulate.exponential(2000, seed)
+    durations = np.ceil(durations / 6)
+    km = KaplanMeierFitter().fit(durations, events).predict([1, 2, 3])
+    mean = fit(x, (durations, events)).predict_surv(x, [1, 2, 3]).mean(axis=0)
+    np.testing.assert_allclose(mean, km, atol=0.015)

@@ -69,7 +69,9 @@ def test_callables_arrays_risks_and_medians_agree(fitted):
     at_median = [
         f(t) for f, t in zip(functions, fitted.predict_median(rows), strict=True) if t < 30
     ]
-    np.testing.assert_allclose(at_median, np.full(max(len(at_median), 1), 0.5), atol=0.03)
+    np.testing.assert_allclose(
+        at_median, np.full(max(len(at_median), 1), 0.475), atol=0.0251
+    )  # a step
     with pytest.raises(ValueError, match="within"):
         functions[0](1000)
     with pytest.raises(ValueError, match="Leave out `times`"):

@@ -241,9 +241,11 @@ class Stream(IterableDataset):
 
 def test_a_stream_without_a_length_trains_as_arrays_do(new):
     streamed, direct = new(random_state=0), new(random_state=0)
-    streamed.fit_dataloader(Stream(X, TARGET), 3, val_dataloader=Stream(*VAL), **QUIET)
-    direct.fit(X, TARGET, 100, 3, shuffle=False, val_data=VAL, **QUIET)
+    streamed.fit_dataloader(Stream(X, TARGET), 3, **QUIET)
+    direct.fit(X, TARGET, 100, 3, shuffle=False, **QUIET)
     np.testing.assert_allclose(curves(streamed), curves(direct), atol=1e-6)
+    log = streamed.fit_dataloader(Stream(X, TARGET), val_dataloader=Stream(*VAL), **QUIET)
+    assert 3 < log.to_pandas().val_loss.count() < 500
 
 
 def test_a_stream_is_checked_as_it_is_read(new):

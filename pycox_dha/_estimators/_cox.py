@@ -129,6 +129,8 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
         if not varies.any():
             return coefficients, Baseline.fit(target, matrix @ coefficients, target.weights)
         table = pd.DataFrame(matrix if varies.all() else matrix[:, varies], copy=False)
+        if target.weights is not None:  # as fractions, which the fitter cannot take for counts
+            target = target._replace(weights=target.weights / (2 * target.weights.max()))
         roles = dict(zip(_ROLES, (*target, subjects), strict=True))
         roles = {role: values for role, values in roles.items() if values is not None}
         for role, values in roles.items():

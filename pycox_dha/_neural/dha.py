@@ -1,6 +1,6 @@
 """Deep Hazard Analysis as a pycox model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import fields
 from typing import Any
 
@@ -19,6 +19,7 @@ from pycox_dha._neural.hazard_module import HazardModule, Head, takes_time, towe
 from pycox_dha._neural.trainer import evaluating
 from pycox_dha._torch.batches import Batch
 from pycox_dha._torch.inputs import Inputs, count_rows, float_dtype, map_tensors
+from pycox_dha._torch.ranks import Ranks
 from pycox_dha.losses import DHALoss
 from pycox_dha.nets import _SplitNet
 
@@ -96,7 +97,8 @@ class DHA(Predictions, NeuralModel):
         self.head: Head | None = None
         self._module: HazardModule | None = None
         self._time: TimeScale | None = None
-        n_nodes = 8 if time_scale == "marginal" else 64
+        self._correction: np.ndarray | None = None
+        n_nodes = 6 if time_scale == "marginal" else 64
         loss = DHALoss(n_time_samples, sampler, gamma, eps, n_nodes)
         super().__init__(net, loss, optimizer, device, random_state)
 
@@ -148,10 +150,10 @@ class DHA(Predictions, NeuralModel):
     def _learned(self) -> dict[str, Any]:
         scale = self._time and {f.name: getattr(self._time, f.name) for f in fields(self._time)}
         head = self.head and self.head.proportional.in_features
-        return {"time_scale": scale, "head_inputs": head}
+        return {"time_scale": scale, "head_inputs": head, "correction": self._correction}
 
     def _set_learned(self, learned: dict[str, Any]) -> None:
-        self._time, self.head = None, None
+        self._time, self.head, self._correction = None, None, learned["correction"]
         if learned["time_scale"] is not None:
             self._use_scale(TimeScale(**learned["time_scale"]))
         if learned["head_inputs"] is not None:
@@ -165,6 +167,7 @@ class DHA(Predictions, NeuralModel):
 
     def _adapt(self, inputs: Inputs, target: Target) -> None:
         self._use_scale(TimeScale.fit(target, self.time_scale, self.n_causes))
+        self._correction = None
         if isinstance(self.net, _SplitNet):
             self.net.adapt(inputs[0], self.n_causes)
         elif not self._takes_time(inputs) and self.head is None:
@@ -211,6 +214,37 @@ class DHA(Predictions, NeuralModel):
         loss = self.loss(phi, stop, events, start, weights, widths=widths, log_risk=log_risk)
         return loss - (weights @ log_speed) / len(weights)
 
+    def _calibrate(self, batches: Iterable[Batch], ranks: Ranks) -> None:
+        """Match expected to observed events over time, as a Cox model's baseline does.
+
+        A net that is stopped early can rank well before its level is right. One Newton step on
+        the likelihood sets a quadratic in time for each cause, which predictions add to the net.
+        """
+        if self.time_scale != "marginal":
+            return
+        sums = torch.zeros(self.n_causes, 3, 4, dtype=torch.float64)  # the Hessian, then gradient
+        self.loss.train()  # draws cover a tied event's interval, where quadrature takes its middle
+        with evaluating(self.module):
+            for batch in batches:
+                with torch.no_grad():
+                    phi, clock = self._output(self.module, batch)
+                output = phi.requires_grad_(), clock
+                loss = self._loss_of(output, batch, [output]) * len(phi)
+                (slope,) = torch.autograd.grad(loss, phi, create_graph=True)
+                curvature = torch.autograd.grad(slope.sum(), phi)[0].clamp(min=0)
+                powers = self._powers(clock).flatten(0, 1)
+                slope, curvature = (
+                    v.detach().flatten(0, 1).T[..., None] for v in (slope, curvature)
+                )
+                sums += (powers.T @ torch.cat([curvature * powers, slope], dim=2)).cpu()
+        hessian, gradient = ranks.sum(sums).split([3, 1], dim=2)
+        prior = torch.diag(sums.new_tensor([1, 5, 5]))
+        self._correction = -torch.linalg.solve(hessian + prior, gradient)[..., 0].T.numpy()
+
+    def _powers(self, clock: Tensor) -> Tensor:
+        time = self._scale.net_time(clock) / 2
+        return torch.stack([torch.ones_like(time), time, time.square()], dim=-1)
+
     def _metric_output(self, output: Any) -> Tensor:
         return output[0][:, 0] - self._on_device(output[0])[0]
 
@@ -233,7 +267,10 @@ class DHA(Predictions, NeuralModel):
     @torch.no_grad()
     def _rates(self, inputs: Inputs, clock: Tensor) -> np.ndarray:
         """Return hazards per unit of the clock, shape (M, n, n_causes)."""
-        phi = self._phi(self.module, inputs, clock.to(self.device, float_dtype(self.net)))
+        clock = clock.to(self.device, float_dtype(self.net)).clamp(max=self._scale.levels[-1])
+        phi = self._phi(self.module, inputs, clock)
+        if self._correction is not None:
+            phi += self._powers(clock) @ phi.new_tensor(self._correction)
         rates = F.softplus(phi).add_(1e-30).transpose(0, 1).cpu().numpy().astype(float, order="C")
         if not np.isfinite(rates).all():
             raise ValueError("The net's output is NaN or infinite. Check the covariates' scale.")

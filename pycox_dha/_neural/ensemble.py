@@ -98,6 +98,9 @@ class Ensemble(DHA):
         fields = torch.column_stack([data.fields, folds.to(data.fields)])
         return Batch(data.inputs, fields), train, val
 
+    def _calibrate(self, batches: Any, ranks: Any) -> None:
+        """Do nothing: the blend sets the level, from held-out predictions."""
+
     def _stopper(self, val_batches: Any) -> Any:
         return _StopAndBlend(val_batches)
 

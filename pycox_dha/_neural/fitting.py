@@ -33,6 +33,7 @@ from pycox_dha._torch.ranks import Ranks
 from pycox_dha._torch.samples import StreamSample, sample_inputs
 
 MAX_EPOCHS = 1000
+_STOPPER = "stop_when_stalled"
 
 
 class NeuralModel(NeuralScoring):
@@ -128,6 +129,8 @@ class NeuralModel(NeuralScoring):
             trainer = Trainer(self, ranks, batches, val_batches, len(batches))
             source = [(take_rows(inputs, mine), outcome.take(mine))]
             self._train(trainer, source, epochs, callbacks, verbose, metrics, early_stopping)
+            if _STOPPER in self.callbacks.callbacks and not hooks.finds_rate(callbacks):
+                self._calibrate(cut(data, torch.arange(len(data.fields)), 2048, False), ranks)
         return self.log
 
     def fit_dataloader(
@@ -208,6 +211,9 @@ class NeuralModel(NeuralScoring):
     def _adapt(self, inputs: Inputs, target: Target) -> None:
         """Learn what must be known before training, from some inputs and the whole target."""
         raise NotImplementedError
+
+    def _calibrate(self, batches: Iterable[Batch], ranks: Ranks) -> None:
+        """Mend what stopping early leaves unfitted, from this process's rows."""
 
     @contextmanager
     def _training_on(self, source: Iterable[Rows], ranks: Ranks) -> Iterator[None]:
@@ -290,7 +296,7 @@ class NeuralModel(NeuralScoring):
         if trainer.val_batches is None:
             callbacks = hooks.without_validation(callbacks)
         elif early_stopping and not theirs:
-            callbacks = {"stop_when_stalled": self._stopper(trainer.val_batches)} | callbacks
+            callbacks = {_STOPPER: self._stopper(trainer.val_batches)} | callbacks
         # Checkpoints that a callback would delete at the end need never reach the disk.
         self._checkpoints = {
             c.file_path: hooks.copy_weights(self.module)

@@ -50,7 +50,7 @@ class NeuralState(pycox.models.base.SurvBase):
         self.set_device(default_device() if device is None else device)
         if optimizer is None:
             group = {"params": list(self.net.parameters())}
-            optimizer = torch.optim.AdamW([group], lr=5e-3, weight_decay=0.05, fused=True)
+            optimizer = torch.optim.AdamW([group], lr=7e-3, weight_decay=0.05, fused=True)
         elif callable(optimizer):
             optimizer = optimizer(params=[{"params": list(self.net.parameters())}])
         self._optimizer = optimizer if isinstance(optimizer, OptimWrap) else OptimWrap(optimizer)
@@ -107,7 +107,7 @@ class NeuralState(pycox.models.base.SurvBase):
         self.log = cb.TrainingLogger()
         self.train_metrics, self.val_metrics = EpochScores(), EpochScores()
         self.log.monitors = OrderedDict(train_=self.train_metrics, val_=self.val_metrics)
-        self.callbacks = None
+        self.callbacks: Any = None
 
     def _fitted_spec(self) -> InputSpec:
         if self._spec is None:
