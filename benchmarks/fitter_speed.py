@@ -64,11 +64,11 @@ def peers() -> None:
 
 
 def timed_fit(name: str, n_rows: int) -> float:
-    return seconds(partial(fit, name, table(n_rows)))
+    return seconds(partial(fit, name, table(n_rows)), 3)
 
 
 def scale() -> None:
-    print("Whole days, 18 covariates, a process each")
+    print("Whole days, 18 covariates, a process each, the least of three fits")
     taken = {}
     for name, n_rows in (("harmonic", 280_000), ("harmonic", 2_800_000), ("lifelines", 2_800_000)):
         taken[name, n_rows], peak = in_new_process(timed_fit, name, n_rows)

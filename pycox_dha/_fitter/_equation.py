@@ -198,10 +198,13 @@ class Point:
             self.weights = np.exp(shifted)
             mean = equation.mass @ self.weights / equation.n_subjects
             self.weights /= mean
-            weights, risks = given * self.weights, given * np.exp(shifted + scores) / mean
+            shifted += scores
+            weights, risks = given * self.weights, np.exp(shifted, out=shifted)
+            risks /= mean
         else:
             self.weights = np.broadcast_to(1.0, len(scores))
-            weights, risks = given, given * np.exp(scores)
+            weights, risks = given, np.exp(scores)
+        risks *= given  # in place, because at millions of rows fresh memory is most of the cost
         self.likelihood = PartialLikelihood(equation.ties, equation.X, scores, weights, risks)
 
     @cached_property

@@ -130,7 +130,10 @@ class PartialLikelihood:
         # A tied event has left part of the risk sets of its own time.
         missed = np.append(hazard[ties.times] * removed, 0)
         hazard[ties.times] *= whole
-        return self._risks * (self._sets.while_at_risk(hazard) - missed[ties.of_row])
+        expected = self._sets.while_at_risk(hazard)
+        expected -= missed[ties.of_row]
+        expected *= self._risks
+        return expected
 
     @cached_property
     def _means(self) -> tuple[np.ndarray, np.ndarray]:
