@@ -54,7 +54,9 @@ def harrell(target: Target, risk: np.ndarray) -> float:
 def within_risk_sets(risk_sets: RiskSets, risk: np.ndarray, weights: np.ndarray) -> float:
     """Return Harrell's C over the pairs that share a risk set, or NaN if there are none."""
     # Positions serve as times. Strata lie end to end in them, so no pair spans two.
-    target = Target(risk_sets.last + 1.0, risk_sets.is_event, risk_sets.first + 0.0, weights)
+    entry = risk_sets.first + 0.0 if risk_sets.first.any() else None
+    unequal = weights if np.ptp(weights) else None
+    target = Target(risk_sets.last + 1.0, risk_sets.is_event, entry, unequal)
     cases = np.flatnonzero(risk_sets.is_event)
     return risk_pairs(target, risk, cases).share(weights[cases])
 
