@@ -144,6 +144,7 @@ def dropout_mask(shape: tuple[int, ...], p: float, like: Tensor) -> Tensor:
 def weight_sum(net: nn.Module) -> float:
     """Return a number that changes whenever the net's parameters do."""
     norms = [
-        torch.linalg.vector_norm(p.detach() - 0.5, 1, dtype=torch.float64) for p in net.parameters()
+        torch.linalg.vector_norm(p.detach().cpu() - 0.5, 1, dtype=torch.float64)
+        for p in net.parameters()
     ]
     return float(sum(norms))
