@@ -347,3 +347,9 @@ def test_lazy_layers_and_integers_beside_codes(kind):
         model.fit(inputs, TARGET, epochs=1, **QUIET)
         results.append(model.predict_surv(inputs))
     np.testing.assert_array_equal(*results)
+
+
+def test_compute_metrics_scores_one_raw_batch(model):
+    loss = model.compute_metrics(VAL)["loss"]
+    assert loss.requires_grad
+    assert loss.item() == pytest.approx(model.score_in_batches(*VAL)["loss"], abs=1e-6)
