@@ -52,7 +52,6 @@ def test_any_pycox_net_learns(make, input, has_head):
         lambda net: torch.optim.Adagrad(net.parameters()),
     ],
 )
-@pytest.mark.filterwarnings("ignore:This overload of add")  # in torchtuples' weight decay
 def test_the_users_optimiser_trains_the_added_layers(optimizer):
     net = nn.Linear(3, 4)
     model = DHA(net, optimizer(net))

@@ -123,7 +123,6 @@ def test_the_rate_finder_sets_a_rate_and_changes_nothing_else(new, optimizer):
     assert len(model.fit(X, TARGET, epochs=1, **QUIET).to_pandas()) == 2
 
 
-@pytest.mark.filterwarnings("ignore:This overload of add")  # in torchtuples' weight decay
 def test_the_rate_finder_works_before_any_fit(new):
     model = new(tt.optim.AdamWR(decoupled_weight_decay=0.01))
     assert len(model.lr_finder(X, TARGET, 64, n_steps=20, tolerance=50).plot().lines) == 1
