@@ -1,17 +1,16 @@
 """Nets for `DHA`."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from pycox_dha._data.checks import check_count
 from pycox_dha._torch.layers import (
-    ACTIVATIONS,
     Features,
     ResizableLinear,
     SubjectDropout,
+    plain_arguments,
     weight_sum,
 )
 
@@ -136,7 +135,7 @@ class ConcatNet(_SplitNet):
         super().__init__(
             in_features, width, 0, depth, width, activation, layer_norm, dropout, n_quantiles
         )
-        self.arguments = _arguments(locals())
+        self.arguments = plain_arguments(locals())
 
 
 class TwoTowerNet(_SplitNet):
@@ -177,7 +176,7 @@ class TwoTowerNet(_SplitNet):
             dropout,
             n_quantiles,
         )
-        self.arguments = _arguments(locals())
+        self.arguments = plain_arguments(locals())
 
 
 class SequenceEncoder(nn.Module):
@@ -197,7 +196,7 @@ class SequenceEncoder(nn.Module):
     def __init__(self, in_features: int, width: int = 32, depth: int = 1) -> None:
         super().__init__()
         self.gru = nn.GRU(in_features, width, depth, batch_first=True)
-        self.arguments = _arguments(locals())
+        self.arguments = plain_arguments(locals())
 
     def forward(
         self, histories: Tensor, lengths: Tensor | None = None, static: Tensor | None = None
@@ -228,13 +227,3 @@ class SequenceEncoder(nn.Module):
                 raise ValueError(f"lengths must be from 0 to the {histories.shape[1]} steps given.")
             last = states[torch.arange(len(states), device=states.device), lengths]
         return last if static is None else torch.cat([last, static.reshape(len(last), -1)], dim=1)
-
-
-def _arguments(given: dict[str, Any]) -> dict[str, Any] | None:
-    """Return a constructor's `locals()` as plain values, or None if they hold the user's code."""
-    arguments = {name: value for name, value in given.items() if name not in ("self", "__class__")}
-    if "activation" in arguments:
-        arguments["activation"] = getattr(given["activation"], "__name__", "")
-        if ACTIVATIONS.get(arguments["activation"]) is not given["activation"]:
-            return None
-    return arguments

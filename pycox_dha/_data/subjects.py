@@ -36,8 +36,10 @@ def repeat_counts(matrix: np.ndarray, target: Target) -> tuple[np.ndarray, Targe
     if weights is None or (weights % 1).any() or not 0 < weights.max() < 2**53:
         return matrix, target
     counts = weights / np.gcd.reduce(weights.astype(np.int64))
+    if counts.mean() < 2:
+        return matrix, target
     fingerprints = np.vecdot(matrix, np.random.default_rng(0).random(matrix.shape[1]))
-    if counts.mean() < 2 or len(np.unique(fingerprints)) > len(matrix) / 2:
+    if len(np.unique(fingerprints)) > len(matrix) / 2:
         return matrix, target
     repeats = np.ceil(counts * min(1, _MOST_REPEATS / counts.sum())).astype(int)
     rows = np.repeat(np.arange(len(matrix)), repeats)

@@ -20,11 +20,11 @@ class Batch(NamedTuple):
     inputs: Inputs
     fields: Tensor
 
-    def take(self, rows: Tensor | slice) -> "Batch":
+    def take(self, rows: Tensor) -> "Batch":
         """Return these rows."""
 
         def pick(tensor: Tensor) -> Tensor:
-            return tensor[rows] if isinstance(rows, slice) else tensor.index_select(0, rows)
+            return tensor.index_select(0, rows)
 
         return Batch(map_tensors(pick, self.inputs), pick(self.fields))
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from pycox_dha._torch.layers import Features, dropout_mask
+from pycox_dha._torch.layers import Features, dropout_mask, plain_arguments
 
 _DROPOUT = 0.2
 
@@ -77,7 +77,7 @@ class BlendNet(nn.Module):
         n_causes: int,
     ) -> None:
         super().__init__()
-        self.arguments = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
+        self.arguments = plain_arguments(locals())
         self.n_members, self.n_causes = n_members, n_causes
         self.features = Features(in_features, 1)
         self.experts = nn.ModuleList(

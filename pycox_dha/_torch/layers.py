@@ -148,3 +148,13 @@ def weight_sum(net: nn.Module) -> float:
         for p in net.parameters()
     ]
     return float(sum(norms))
+
+
+def plain_arguments(given: dict[str, Any]) -> dict[str, Any] | None:
+    """Return a constructor's `locals()` as plain values, or None if they hold the user's code."""
+    arguments = {name: value for name, value in given.items() if name not in ("self", "__class__")}
+    if "activation" in arguments:
+        arguments["activation"] = getattr(given["activation"], "__name__", "")
+        if ACTIVATIONS.get(arguments["activation"]) is not given["activation"]:
+            return None
+    return arguments
