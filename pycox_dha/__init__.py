@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pycox_dha import datasets, evaluation, losses, nets, plotting
     from pycox_dha._data.checks import ExtrapolationWarning
-    from pycox_dha._data.target import Target
+    from pycox_dha._data.outcome import Target
     from pycox_dha._estimators import DHASurvivalAnalysis, HarmonicCoxSurvivalAnalysis
     from pycox_dha._eval_surv import EvalSurv
     from pycox_dha._fitter import HarmonicCoxFitter
-    from pycox_dha._neural.dha import DHA
-    from pycox_dha._neural.harmonic_cox_ph import HarmonicCoxPH
-    from pycox_dha._storage import load, save
+    from pycox_dha._pycox.cox_ph import HarmonicCoxPH
+    from pycox_dha._pycox.dha import DHA
+    from pycox_dha._storage.files import load, save
 
 __all__ = [
     "DHA",
@@ -34,16 +34,16 @@ __all__ = [
 
 # Names load on first use, so that a lifelines user does not wait for torch.
 _HOMES = {
-    "DHA": "_neural.dha",
+    "DHA": "_pycox.dha",
     "DHASurvivalAnalysis": "_estimators",
     "EvalSurv": "_eval_surv",
     "ExtrapolationWarning": "_data.checks",
     "HarmonicCoxFitter": "_fitter",
-    "HarmonicCoxPH": "_neural.harmonic_cox_ph",
+    "HarmonicCoxPH": "_pycox.cox_ph",
     "HarmonicCoxSurvivalAnalysis": "_estimators",
-    "Target": "_data.target",
-    "load": "_storage",
-    "save": "_storage",
+    "Target": "_data.outcome",
+    "load": "_storage.files",
+    "save": "_storage.files",
 }
 
 

@@ -11,7 +11,7 @@ import pandas as pd
 
 import pycox_dha
 from pycox_dha._data.checks import listed, select_columns, warn
-from pycox_dha._data.target import Target, as_target, subject_codes
+from pycox_dha._data.outcome import Outcome, as_outcome, subject_codes
 
 EMBEDDED = "embedded"
 PYCOX_SETS = (
@@ -36,18 +36,18 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _run(args: argparse.Namespace) -> None:
-    X, target, subjects = _load(args)
+    X, outcome, subjects = _load(args)
     if args.output:
         args.output.mkdir(parents=True, exist_ok=True)
     name = "FLCHAIN" if args.dataset == EMBEDDED else args.dataset
-    print(f"{name}: {len(X):,} rows, {X.shape[1]} covariates, {target.events.sum():,} events")
+    print(f"{name}: {len(X):,} rows, {X.shape[1]} covariates, {outcome.events.sum():,} events")
     # A stray id, or numbers that one typo has turned into categories, shows here.
     numbers = X.select_dtypes(["number", "bool"]).columns
     for kind, names in (("Numbers", numbers), ("Categories", X.columns.drop(numbers))):
         if len(names):
             print(f"{kind}: {listed(names, 40)}")
     report = _hold_out if args.folds is None else _cross_validate
-    report(args, X, target, subjects)
+    report(args, X, outcome, subjects)
     if args.output:
         print(f"Tables and figures are in {args.output}")
 
@@ -86,14 +86,14 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _load(args: argparse.Namespace) -> tuple[pd.DataFrame, Target, np.ndarray | None]:
+def _load(args: argparse.Namespace) -> tuple[pd.DataFrame, Outcome, np.ndarray | None]:
     """Return the covariates, the outcome and the subject of each row."""
     if args.dataset == EMBEDDED:
         from sksurv.datasets import load_flchain
 
         X, y = load_flchain()
         # `chapter` is the cause of death, so it is known only for those who died.
-        return X.drop(columns="chapter"), as_target(y), None
+        return X.drop(columns="chapter"), as_outcome(y), None
     if args.dataset in PYCOX_SETS:
         loader = getattr(pycox_dha.datasets, args.dataset)
         # KKBOX's censoring time is the duration itself for everyone who stayed.
@@ -108,11 +108,11 @@ def _load(args: argparse.Namespace) -> tuple[pd.DataFrame, Target, np.ndarray | 
         )
     roles = [duration, event] if subject is None else [duration, event, subject]
     select_columns(rows, roles)
-    target = as_target(
+    outcome = as_outcome(
         (rows[duration], rows[event]), names={"durations": duration, "events": event}
     )
-    subjects = None if subject is None else subject_codes(rows[subject], target)
-    return rows.drop(columns=roles), target, subjects
+    subjects = None if subject is None else subject_codes(rows[subject], outcome)
+    return rows.drop(columns=roles), outcome, subjects
 
 
 def _read_file(args: argparse.Namespace) -> pd.DataFrame:
@@ -176,15 +176,15 @@ def _build(name: str, verbose: bool) -> Any:
 
 
 def _hold_out(
-    args: argparse.Namespace, X: pd.DataFrame, target: Target, subjects: np.ndarray | None
+    args: argparse.Namespace, X: pd.DataFrame, outcome: Outcome, subjects: np.ndarray | None
 ) -> None:
     from pycox_dha.evaluation import calibration, score
     from pycox_dha.evaluation._fitting import fit_model
     from pycox_dha.evaluation._folds import make_splits
 
-    train, test = make_splits(target, subjects, 5, 1, args.seed)[0]
+    train, test = make_splits(outcome, subjects, 5, 1, args.seed)[0]
     groups, test_groups = (None, None) if subjects is None else (subjects[train], subjects[test])
-    X_test, y_test, y_train = X.iloc[test], target.take(test), target.take(train)
+    X_test, y_test, y_train = X.iloc[test], outcome.take(test), outcome.take(train)
     n_bootstrap = 200 if len(test) <= _MOST_BOOTSTRAP_ROWS else 0
     options: dict[str, Any] = {"y_train": y_train, "groups": test_groups, "metrics": list(_SHOWN)}
     models, scores = {}, {}
@@ -217,13 +217,13 @@ def _hold_out(
 
 
 def _cross_validate(
-    args: argparse.Namespace, X: pd.DataFrame, target: Target, subjects: np.ndarray | None
+    args: argparse.Namespace, X: pd.DataFrame, outcome: Outcome, subjects: np.ndarray | None
 ) -> None:
     from pycox_dha.evaluation import compare, compare_risk_groups, summarize
 
     models = {name: _build(name, False) for name in args.models}
     options = {"groups": subjects, "cv": args.folds, "n_repeats": 1, "random_state": args.seed}
-    scores = compare(models, X, target, **options)
+    scores = compare(models, X, outcome, **options)
     summary = summarize(scores)
     tests = ["" if np.isnan(p) else f", p={p:.3f}" for p in summary["p_value"]]
     print(f"\nMean (SD) of {args.folds} folds, with corrected t-tests against {args.models[0]}")
@@ -232,7 +232,7 @@ def _cross_validate(
         return
     from pycox_dha import plotting
 
-    by_risk = compare_risk_groups(models, X, target, **options)
+    by_risk = compare_risk_groups(models, X, outcome, **options)
     scores.to_csv(args.output / "folds.csv", index=False)
     summary.to_csv(args.output / "summary.csv", index=False)
     summarize(by_risk).to_csv(args.output / "risk-groups.csv", index=False)

@@ -8,7 +8,7 @@ import pandas as pd
 from scipy.integrate import simpson
 
 from pycox_dha._data.checks import as_times, as_vector, check_aligned, listed, refuse_rows, warn
-from pycox_dha._data.target import Target, as_target
+from pycox_dha._data.outcome import Outcome, as_outcome
 from pycox_dha._maths.concordance import (
     Pairs,
     curve_pairs,
@@ -56,12 +56,12 @@ class EvalSurv(pycox.evaluation.EvalSurv):
         censor_durations: Any = None,
         steps: str = "post",
     ) -> None:
-        target = as_target((durations, events), need_events=False)
-        values = frame_values(surv, len(target.durations), (durations, events), "surv")
+        outcome = as_outcome((durations, events), need_events=False)
+        values = frame_values(surv, len(outcome), (durations, events), "surv")
         if values.dtype != np.asarray(surv).dtype:
             surv = pd.DataFrame(values, surv.index, surv.columns)
         check_aligned(durations, censor_durations)
-        self.surv, self.durations, self.events = surv, target.durations, target.events
+        self.surv, self.durations, self.events = surv, outcome.durations, outcome.events
         self.censor_surv = censor_surv
         self.censor_durations = censor_durations
         self.steps = steps
@@ -99,7 +99,7 @@ class EvalSurv(pycox.evaluation.EvalSurv):
 
     def add_km_censor(self, steps: str = "post") -> Self:
         """Estimate censoring by Kaplan-Meier, stored once for all subjects."""
-        times, curve = censoring_curve(Target(self.durations, self.events), events_first=False)
+        times, curve = censoring_curve(Outcome(self.durations, self.events), events_first=False)
         if times[0] > 0:
             times, curve = np.append(0.0, times), np.append(1.0, curve)
         return self.add_censor_est(_shared(curve, times, len(self.durations)), steps)
@@ -133,14 +133,14 @@ class EvalSurv(pycox.evaluation.EvalSurv):
         """
         if method not in _METHODS:
             raise ValueError(f"method must be one of {listed(_METHODS)}, but is {method!r}.")
-        target, curves = Target(self.durations, self.events), self.surv.to_numpy()
+        outcome, curves = Outcome(self.durations, self.events), self.surv.to_numpy()
         steps = self.idx_at_times(self.durations)
         if method == "half_ties":
             steps = np.maximum(steps, first_distinct_step(curves))
-        pairs = curve_pairs(target, curves, steps)[1]
+        pairs = curve_pairs(outcome, curves, steps)[1]
         if method == "adj_antolini":
             # pycox counts pairs with equal durations in both orders.
-            censored, events = same_time_pairs(target, curves[steps, np.arange(len(steps))])
+            censored, events = same_time_pairs(outcome, curves[steps, np.arange(len(steps))])
             events = events._replace(concordant=events.tied, tied=events.comparable - events.tied)
             pairs = Pairs(*np.concatenate([pairs, censored, events], axis=1))
         return require_pairs(pairs.share(tie=0.0 if method == "antolini" else 0.5))

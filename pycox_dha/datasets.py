@@ -102,7 +102,8 @@ class _InBatches:
         return {"covs": covariates, "durations": durations, "events": events}
 
 
-class _DiscreteTime(_Simulated):
+class _DiscreteTime:
+    path: Any
     _study: Any
     _n_rows: int
     _censoring_covariates: bool
@@ -118,13 +119,13 @@ class _RRNLNPH(_Simulated, _host.from_simulations._RRNLNPH):
     __doc__ = _host.rr_nl_nhp.__doc__
 
 
-class _SAC3(_DiscreteTime, _host.from_simulations._SAC3):
+class _SAC3(_DiscreteTime, _Simulated, _host.from_simulations._SAC3):
     __doc__ = _host.sac3.__doc__
     _study, _n_rows = pycox.simulations.SimStudySACCensorConst, 100_000
     _censoring_covariates = False
 
 
-class _SACAdmin5(_DiscreteTime, _host.from_simulations._SACAdmin5):
+class _SACAdmin5(_DiscreteTime, _Simulated, _host.from_simulations._SACAdmin5):
     __doc__ = _host.sac_admin5.__doc__
     _study, _n_rows = pycox.simulations.SimStudySACAdmin, 50_000
     _censoring_covariates = True

@@ -17,7 +17,7 @@ from pycox_dha._torch.layers import (
 __all__ = ["ConcatNet", "SequenceEncoder", "TwoTowerNet"]
 
 
-class _SplitNet(nn.Module):
+class SplitNet(nn.Module):
     """``shared(cat[tower(x), tower(t)])``, with the first shared layer split in two.
 
     That layer is linear in the concatenation, so its covariate part runs once a subject. In
@@ -100,7 +100,7 @@ class _SplitNet(nn.Module):
         return torch.cat([self.shared(part + moment) for part in parts]).squeeze(2)
 
 
-class ConcatNet(_SplitNet):
+class ConcatNet(SplitNet):
     """The paper's A1: one perceptron on the covariates and time together.
 
     Parameters
@@ -138,7 +138,7 @@ class ConcatNet(_SplitNet):
         self.arguments = plain_arguments(locals())
 
 
-class TwoTowerNet(_SplitNet):
+class TwoTowerNet(SplitNet):
     """The paper's A2: a covariate tower and a time tower that feed shared layers.
 
     Parameters

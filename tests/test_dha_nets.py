@@ -11,6 +11,7 @@ from pycox.models.cox_time import MixedInputMLPCoxTime, MLPVanillaCoxTime
 from torch import nn
 
 from pycox_dha import DHA, Target
+from pycox_dha._data.outcome import as_outcome
 from pycox_dha._data.subjects import assign_folds
 from pycox_dha.nets import ConcatNet, SequenceEncoder, TwoTowerNet
 
@@ -140,7 +141,7 @@ def test_the_sequence_encoder_ignores_padding():
 
 def test_validation_never_splits_a_subject():
     _, target, ids = simulate.recurrent(200, 0)
-    folds = assign_folds(Target(*target), ids, 8, 0)
+    folds = assign_folds(as_outcome(target, groups=ids), 8, 0)
     assert len(set(zip(ids, folds, strict=True))) == 200
     assert np.ptp(np.bincount(folds[np.unique(ids, return_index=True)[1]])) == 0
 

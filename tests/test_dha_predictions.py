@@ -37,8 +37,8 @@ def test_survival_is_the_integral_of_the_hazard(model, grid):
 
 
 def test_curves_follow_the_net_between_nodes(model, grid):
-    clock = model._scale.clock(grid)
-    rates = model._rates((torch.from_numpy(FEW),), torch.from_numpy(clock[None]))
+    clock = model._objective.scale.clock(grid)
+    rates = model._objective.rates((torch.from_numpy(FEW),), torch.from_numpy(clock[None]))
     cumulative = cumulative_trapezoid(rates, clock, axis=0, initial=0)
     survival = np.exp(-cumulative.sum(axis=2))
     np.testing.assert_allclose(model.predict_surv_df(FEW, grid), survival, atol=1e-3)
@@ -59,7 +59,7 @@ def test_sampled_predictions_scatter_around_the_exact_ones(model):
 
 
 def test_curves_never_rise_and_start_at_one(model, grid):
-    survival = model.predict_surv(NEW, np.sort(np.r_[grid[::10], model._scale.breaks]))
+    survival = model.predict_surv(NEW, np.sort(np.r_[grid[::10], model._objective.scale.breaks]))
     assert (survival[:, 0] == 1).all()
     assert (np.diff(survival) <= 0).all()
     assert (np.diff(model.predict_cif(FEW, grid), axis=1) >= -1e-15).all()
@@ -189,7 +189,7 @@ def test_arrays_tensors_and_loaders_give_identical_values(model):
         ),
         (lambda m: m.predict_surv(FEW, -1), "times is negative"),
         (lambda m: m.predict_surv(FEW, 1, conditional_after=[1, 2]), "2 rows"),
-        (lambda m: m.predict_surv(FEW, 1, horizon=3), "Unexpected keyword 'horizon'"),
+        (lambda m: m.predict_surv(FEW, 1, horizon=3), "unexpected keyword argument 'horizon'"),
         (lambda m: m.predict_surv(FEW[:2], 1, entry=[0, 0], groups=["z", "z"]), "Subject 'z'"),
         (lambda m: m.predict_surv(FEW[:2], 1, groups=[0, 1]), "needs entry"),
         (lambda m: m.predict_median(FEW[:2], entry=[0, 1], groups=[1, 1]), "along a path"),

@@ -10,7 +10,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 from pycox_dha import DHA, Target
-from pycox_dha._data.target import as_target
+from pycox_dha._data.outcome import as_outcome
 from pycox_dha._maths.concordance import harrell
 from pycox_dha.nets import ConcatNet, SequenceEncoder, TwoTowerNet
 
@@ -114,7 +114,7 @@ def test_reweighting_fits_the_low_risk_rate_better_with_a_limited_net():
 
 def held_out_concordance(net, inputs, risk):
     rng = np.random.default_rng(0)
-    target = as_target(simulate.censor(rng, rng.exponential(np.exp(-risk)), 5))
+    target = as_outcome(simulate.censor(rng, rng.exponential(np.exp(-risk)), 5))
     train, test = slice(400, None), slice(400)
     model = fit(tuple(x[train] for x in inputs), target.take(train), net)
     predicted = model.predict_restricted_mean(tuple(x[test] for x in inputs))

@@ -18,7 +18,7 @@ EXAMPLES = {
 @pytest.mark.parametrize("page", EXAMPLES)
 def test_examples_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("pycox_dha._neural.fitting.MAX_EPOCHS", 3)
+    monkeypatch.setattr("pycox_dha._training.trainer.MAX_EPOCHS", 3)
     names = {}
     for block in EXAMPLES[page]:
         exec(block, names)

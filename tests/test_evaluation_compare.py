@@ -186,7 +186,7 @@ def test_rare_events_and_few_distinct_times_are_scored_in_every_fold():
         (lambda X, y: {"models": {"a": DHA(TwoTowerNet(2))}}, "each fold needs afresh"),
         (lambda X, y: {"models": {"a": Known(), "b": FastSurvivalSVM()}}, "no survival curves"),
         (lambda X, y: {"models": {"a": lambda x, target: None}}, "must return the trained"),
-        (lambda X, y: {"X": X.assign(t=y["time"], e=y["event"])}, "'t', 'e' of X is the outcome"),
+        (lambda X, y: {"X": X.assign(t=y["time"], e=y["event"])}, "'t' of X equals the durations"),
         (lambda X, y: {"X": X[1:]}, "covariates have 299"),
         (lambda X, y: {"y": (y["time"], y["event"] + 1)}, "subtract 1.*competing risks"),
         (lambda X, y: {"y": (y["time"], y["event"], y["time"] / 2)}, "no `log_likelihood`"),

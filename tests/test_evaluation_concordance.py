@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sksurv.metrics import concordance_index_censored
 
-from pycox_dha._data.target import as_target
+from pycox_dha._data.outcome import as_outcome
 from pycox_dha._maths.concordance import curve_pairs, harrell
 
 
@@ -20,7 +20,7 @@ def test_harrell_equals_scikit_survival(seed, n_times, n_risks):
     durations, events = rng.integers(0, n_times, 256), rng.random(256) < 0.6
     risk = rng.integers(0, n_risks, 256) + rng.choice([0, 4e-9, 1.2e-8, 3e-8], 256)
     expected = concordance_index_censored(events, durations, risk)[0]
-    assert harrell(as_target((durations, events)), risk) == pytest.approx(expected, abs=1e-12)
+    assert harrell(as_outcome((durations, events)), risk) == pytest.approx(expected, abs=1e-12)
 
 
 @given(st.integers(0, 999))
@@ -30,7 +30,7 @@ def test_harrell_compares_only_rows_at_risk_and_multiplies_weights(seed):
     durations = entry + rng.integers(0, 6, 90)
     events = (rng.random(90) < 0.6) & ((durations > entry) | (entry == 0))
     weights, risk = rng.random(90), rng.integers(0, 9, 90)
-    target = as_target((durations, events, entry, weights))
+    target = as_outcome((durations, events, entry, weights))
     at_risk = (entry < durations[:, None]) | (entry == 0)
     pairs = outlives(target) * at_risk * np.outer(weights, weights)
     credit = (risk[:, None] > risk) + 0.5 * (risk[:, None] == risk)
@@ -43,14 +43,14 @@ def test_harrell_compares_only_rows_at_risk_and_multiplies_weights(seed):
 )
 def test_harrell_refuses(risk, message):
     with pytest.raises(ValueError, match=message):
-        harrell(as_target(([1, 2, 3], [0, 0, 1])), risk)
+        harrell(as_outcome(([1, 2, 3], [0, 0, 1])), risk)
 
 
 @settings(max_examples=40)
 @given(st.integers(0, 999), st.sampled_from([1, 4, 25, 300]), st.sampled_from([3, 10**6]))
 def test_curve_pairs_equal_a_count_of_every_pair(seed, n_steps, n_values):
     rng = np.random.default_rng(seed)
-    target = as_target((rng.integers(0, 300, 400) ** 2 // 300, rng.random(400) < 0.6))
+    target = as_outcome((rng.integers(0, 300, 400) ** 2 // 300, rng.random(400) < 0.6))
     curves = rng.integers(0, n_values, (n_steps, 3000)) / n_values
     steps = (target.durations * n_steps // 300).astype(int)
     subjects = rng.integers(0, 3000, 400)

@@ -80,7 +80,8 @@ def test_conditional_predictions_are_ratios_of_the_whole_curve(fitter):
     whole = fitter.predict_survival_function(DF, range(53)).to_numpy()
     ratios = np.where(np.arange(53)[:, None] >= after, whole / whole[after, ROW], np.nan)
     assert_allclose(fitter.predict_survival_function(DF, 9, after).iloc[0], ratios[after + 9, ROW])
-    assert_allclose(fitter.predict_expectation(DF, after), np.nansum(ratios[:-1], axis=0))
+    means = fitter.predict_restricted_mean(DF, 52 - after, conditional_after=after)
+    assert_allclose(means, np.nansum(ratios[:-1], axis=0))
     first = np.where((ratios <= 0.8).any(axis=0), (ratios <= 0.8).argmax(axis=0), np.inf)
     assert_allclose(fitter.predict_percentile(DF, 0.8, after), first - after)
     with pytest.raises(ValueError, match="different orders"):

@@ -11,8 +11,7 @@ from lifelines.datasets import load_rossi
 from matplotlib import pyplot as plt
 
 from pycox_dha import HarmonicCoxFitter
-from pycox_dha._data.labels import decode_labels, encode_labels
-from pycox_dha._fitter._state import from_state, to_state
+from pycox_dha._storage.codec import decode, encode
 
 ROW = np.arange(432)
 DF = load_rossi().rename(columns={"week": "duration", "arrest": "event", "paro": "on parole"})
@@ -25,23 +24,17 @@ MIXED = DF.assign(
 )
 
 
-def stored(fitter):
+def to_state(fitter):
     """Pass the state through strict JSON, as a file would."""
-
-    def array(value):
-        assert value.dtype.kind in "biuf"
-        return {"ndarray": value.tobytes().hex(), "dtype": value.dtype.str, "shape": value.shape}
-
-    def restore(item):
-        if "ndarray" not in item:
-            return item
-        return np.frombuffer(bytes.fromhex(item["ndarray"]), item["dtype"]).reshape(item["shape"])
-
-    text = json.dumps(to_state(fitter), default=array, allow_nan=False)
-    return json.loads(text, object_hook=restore)
+    arrays = {}
+    return json.dumps(encode(fitter._to_file(), arrays), allow_nan=False), arrays
 
 
-COPIES = [lambda f: from_state(stored(f)), lambda f: pickle.loads(pickle.dumps(f))]
+def from_state(state):
+    return HarmonicCoxFitter._from_file(decode(json.loads(state[0]), state[1]), None)
+
+
+COPIES = [lambda f: from_state(to_state(f)), lambda f: pickle.loads(pickle.dumps(f))]
 
 
 @pytest.mark.parametrize("copy", COPIES)
@@ -75,7 +68,7 @@ def test_a_copy_predicts_and_reports_exactly_the_same(df, options, copy, capsys)
 
 def test_a_loaded_model_plots_and_says_what_it_lacks():
     fitter = HarmonicCoxFitter(penalizer=np.array([0.1, 0, 0])).fit(MIXED, formula="age + city")
-    loaded = from_state(stored(fitter))
+    loaded = from_state(to_state(fitter))
     ours, theirs = (f.plot_partial_effects_on_outcome("city", ["b"]) for f in (loaded, fitter))
     np.testing.assert_array_equal(ours.lines[0].get_ydata(), theirs.lines[0].get_ydata())
     plt.close("all")
@@ -115,8 +108,8 @@ def test_an_unlisted_transform_fits_but_is_not_stored():
 )
 def test_an_edited_formula_is_refused_before_any_of_it_runs(text, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    state = stored(HarmonicCoxFitter().fit(DF, formula="age"))
-    state["formula"]["text"] = text
+    header, arrays = to_state(HarmonicCoxFitter().fit(DF, formula="age"))
+    state = header.replace('"text": "age"', f'"text": {json.dumps(text)}'), arrays
     with pytest.raises(ValueError, match=r"cannot be saved or loaded|only covariates"):
         from_state(state)
     assert not list(tmp_path.iterdir())
@@ -127,10 +120,10 @@ def test_labels_keep_their_types():
     labels = ["1", 1, 1.0, True, None, np.inf, ("a", (2,)), day, day.tz_localize("Europe/Oslo")]
     labels += [pd.Interval(0, 1.5, "left"), pd.Timedelta("1D"), pd.Period("2020Q1")]
     labels += [datetime.date(2020, 1, 2), pd.NaT, np.nan]
-    back = decode_labels(json.loads(json.dumps(encode_labels(labels), allow_nan=False)))
+    back = decode(json.loads(json.dumps(encode(labels, {}), allow_nan=False)), {})
     assert list(map(repr, back)) == list(map(repr, labels))
-    assert encode_labels([np.int8(1), np.str_("a"), np.float32(0.5)]) == [1, "a", 0.5]
+    assert encode([np.int8(1), np.str_("a"), np.float32(0.5)], {}) == [1, "a", 0.5]
     with pytest.raises(TypeError, match="cannot be saved"):
-        encode_labels([object()])
-    with pytest.raises(ValueError, match="not a stored label"):
-        decode_labels([{"module": "os"}])
+        encode([object()], {})
+    with pytest.raises(KeyError, match="module"):
+        decode([{"module": "os"}], {})

@@ -8,7 +8,7 @@ from pycox.models import CoxPH
 from torch import nn
 
 from pycox_dha import HarmonicCoxFitter, HarmonicCoxPH, Target
-from pycox_dha._data.target import as_target
+from pycox_dha._data.outcome import as_outcome
 from pycox_dha._maths.concordance import harrell
 
 X, TARGET = simulate.exponential()
@@ -37,7 +37,7 @@ def test_early_stopping_keeps_the_low_risk_gain(callbacks):
     for gamma in (1, 10):
         model = linear(tt.optim.Adam(0.03), gamma=gamma)
         model.fit(x, target, callbacks=callbacks(), verbose=False)
-        scores.append(harrell(as_target(outcome).take(low), model.predict(new[low])[:, 0]))
+        scores.append(harrell(as_outcome(outcome).take(low), model.predict(new[low])[:, 0]))
     assert scores[1] - scores[0] >= 0.14
 
 

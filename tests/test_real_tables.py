@@ -9,8 +9,8 @@ import simulate
 
 from pycox_dha import DHA, DHASurvivalAnalysis, ExtrapolationWarning, HarmonicCoxSurvivalAnalysis
 from pycox_dha._data import table
+from pycox_dha._data.outcome import as_outcome
 from pycox_dha._data.subjects import assign_folds
-from pycox_dha._data.target import as_target
 from pycox_dha.nets import TwoTowerNet
 
 ARMS = np.array([[0.0], [1.0]])
@@ -39,7 +39,7 @@ def test_alternating_rows_are_sampled_fairly(monkeypatch):
 
 
 def test_a_stream_learns_scales_from_all_of_its_rows(monkeypatch):
-    monkeypatch.setattr("pycox_dha._torch.samples._INPUT_VALUES", 600)
+    monkeypatch.setattr("pycox_dha._training.samples._INPUT_VALUES", 600)
     x, target = two_arms(np.arange(6000) // 3000)
     x = np.c_[x, np.arange(6000) == 5000]
     model = DHA(TwoTowerNet(2))
@@ -89,7 +89,7 @@ def test_levels_survive_a_round_trip_through_csv():
 def test_start_stop_rows_without_ids_still_keep_a_subject_in_one_fold(shuffled):
     _, target, ids = simulate.recurrent(200, 0)
     order = np.random.default_rng(0).permutation(len(ids)) if shuffled else slice(None)
-    folds = assign_folds(as_target(target).take(order), None, 8, 0)
+    folds = assign_folds(as_outcome(target).take(order), 8, 0)
     assert len(set(zip(ids[order], folds, strict=True))) == 200
 
 
@@ -115,7 +115,7 @@ def monthly():
     rng = np.random.default_rng(0)
     ids, month = np.divmod(np.arange(8000), 10)
     x = (ids % 2)[:, None].astype(float)
-    target = as_target((month + 1, rng.random(8000) < 0.3 - 0.2 * x[:, 0], month))
+    target = as_outcome((month + 1, rng.random(8000) < 0.3 - 0.2 * x[:, 0], month))
     model = DHA(TwoTowerNet(1), random_state=0)
     model.fit(x, target, verbose=False, groups=ids)
     return model, x, target
@@ -132,7 +132,7 @@ def test_monthly_records_count_at_most_one_event_a_month(monthly):
 
 def test_the_likelihood_of_a_coarse_time_is_its_intervals_however_the_row_is_split(monthly):
     model, x, target = monthly
-    x, (stop, events, entry, _) = x[:200], target.take(slice(200))
+    x, stop, events, entry = (v[:200] for v in (x, target.durations, target.events, target.entry))
     survives = model.predict_surv(x, 1, conditional_after=entry)[:, 0]
     values = model.log_likelihood(x, (stop, events, entry))
     np.testing.assert_allclose(values, np.log(np.where(events, 1 - survives, survives)), atol=1e-6)

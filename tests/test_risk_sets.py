@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from pycox_dha._data.target import Target
+from pycox_dha._data.outcome import Outcome
 from pycox_dha._maths.risk_sets import RiskSets
 
 
@@ -21,7 +21,7 @@ def test_sums_match_the_definition_however_far_apart_the_values(n_strata, delaye
     rng = np.random.default_rng(0)
     durations = rng.integers(0, 70, 200).astype(float)
     entry = np.round(durations * rng.random(200)) if delayed else None
-    target = Target(durations, rng.integers(0, 2, 200), entry)
+    target = Outcome(durations, rng.integers(0, 2, 200), entry)
     strata = np.arange(200) % n_strata
     risk_sets = RiskSets(target, strata)
     table = membership(risk_sets, target, strata)
@@ -37,7 +37,7 @@ def test_sums_match_the_definition_however_far_apart_the_values(n_strata, delaye
 
 
 def test_an_entry_of_zero_is_at_risk_for_an_event_at_zero():
-    target = Target(np.array([0.0, 2, 2, 3]), np.array([1, 1, 0, 1]), np.array([0.0, 0, 1, 2]))
+    target = Outcome(np.array([0.0, 2, 2, 3]), np.array([1, 1, 0, 1]), np.array([0.0, 0, 1, 2]))
     risk_sets = RiskSets(target)
     assert risk_sets.times.tolist() == [0, 2, 3]
     assert risk_sets.at_risk(np.ones(4)).tolist() == [2, 2, 1]

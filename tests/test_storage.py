@@ -195,8 +195,8 @@ def test_saving_again_keeps_the_files_permissions(saved, file):
 
 
 def test_a_newer_format_asks_for_an_upgrade(file):
-    rewrite(file, lambda header: header.update(format=2, state="anything"))
-    with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
+    rewrite(file, lambda header: header.update(format=3, state="anything"))
+    with pytest.raises(ValueError, match=r"format 3.*Upgrade"):
         load(file)
 
 

@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from lifelines import KaplanMeierFitter
 
-from pycox_dha._data.target import as_target
+from pycox_dha._data.outcome import as_outcome
 from pycox_dha._maths.time_scale import _PACE, TimeScale
 
 
 def fitted(*fields):
-    return TimeScale.fit(as_target(fields), "marginal", 1)
+    return TimeScale.fit(as_outcome(fields), "marginal", 1)
 
 
 def survival(scale, times):

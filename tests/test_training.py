@@ -13,7 +13,8 @@ from lifelines import KaplanMeierFitter
 from torch.utils.data import IterableDataset
 
 from pycox_dha import DHA, HarmonicCoxPH, Target
-from pycox_dha._torch import samples
+from pycox_dha._data.outcome import Outcome
+from pycox_dha._training import samples
 from pycox_dha.nets import TwoTowerNet
 
 X, TARGET = simulate.exponential()
@@ -260,8 +261,8 @@ def test_a_streams_sample_is_bounded_uniform_and_keeps_the_last_time(monkeypatch
     monkeypatch.setattr(samples, "SAMPLE_SIZE", 1000)
     sample = samples.StreamSample()
     for durations in np.arange(50_000.0).reshape(-1, 100):
-        sample.add(Target(durations, np.ones(100)))
-        assert sum(part.shape[1] for part in sample._parts) <= 1250
+        sample.add(Outcome(durations, np.ones(100)))
+        assert sum(len(part[0]) for part in sample._parts) <= 1250
     target, _ = sample.result()
     assert (len(target.durations), target.durations.max()) == (1000, 49_999)
     assert target.durations.mean() == pytest.approx(25_000, abs=1500)
@@ -312,7 +313,8 @@ def test_a_stopping_rule_of_the_users_is_left_in_charge(new):
         def on_epoch_end(self):
             return self.model.log.epoch == 59
 
-    for options in ({"callbacks": [StopAtSixty()]}, {"epochs": 60, "early_stopping": False}):
+    for options in ({"callbacks": [StopAtSixty()]}, {"epochs": 60}):
+        options["early_stopping"] = False
         assert (
             new(tt.optim.SGD(0.0)).fit(X, TARGET, 600, val_data=VAL, **options, **QUIET).epoch == 60
         )

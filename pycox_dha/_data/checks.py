@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 MAX_PREDICTED_VALUES = 2**29  # 4 GiB of float64
 NUMBER_KINDS = ("integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty")
@@ -25,7 +26,7 @@ def warn(message: str, category: type[Warning]) -> None:
     warnings.warn(message, category, stacklevel=level)
 
 
-def listed(items: Iterable[Any], most: int = 12) -> str:
+def listed(items: Iterable[object], most: int = 12) -> str:
     """Quote the first few of `items` for a message."""
     names = [repr(item.item() if isinstance(item, np.generic) else item) for item in items]
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
@@ -63,7 +64,7 @@ def refuse_rows(bad: np.ndarray, values: np.ndarray, problem: str, advice: str) 
         )
 
 
-def as_vector(values: Any, name: str) -> np.ndarray:
+def as_vector(values: ArrayLike, name: str) -> np.ndarray:
     """Return finite, non-negative numbers shaped (n,) or (n, 1) as flat float64."""
     array = as_numbers(values, name)
     if array.ndim > 1 and array.size != len(array):
@@ -74,7 +75,7 @@ def as_vector(values: Any, name: str) -> np.ndarray:
     return array
 
 
-def as_times(times: Any, name: str = "times") -> np.ndarray:
+def as_times(times: ArrayLike, name: str = "times") -> np.ndarray:
     """Return a scalar or a sequence of times as flat float64, in the order given."""
     array = as_vector(times, name)
     if not len(array):
@@ -82,7 +83,7 @@ def as_times(times: Any, name: str = "times") -> np.ndarray:
     return array
 
 
-def per_row(values: Any, n_rows: int, name: str) -> np.ndarray:
+def per_row(values: ArrayLike, n_rows: int, name: str) -> np.ndarray:
     """Return one time for all rows, or one for each, with shape (n_rows,)."""
     array = as_times(values, name)
     if len(array) not in (1, n_rows):
@@ -92,14 +93,7 @@ def per_row(values: Any, n_rows: int, name: str) -> np.ndarray:
     return np.broadcast_to(array, n_rows)
 
 
-def remaining_times(times: np.ndarray, conditional_after: Any) -> np.ndarray:
-    """Return a model's default `times`, counted from the earliest of `conditional_after`."""
-    if conditional_after is None:
-        return times
-    return np.unique((times - as_times(conditional_after, "conditional_after").min()).clip(0))
-
-
-def check_count(value: Any, name: str, least: int = 1) -> int:
+def check_count(value: object, name: str, least: int = 1) -> int:
     """Return `value` if it is a whole number of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, but is {value!r}.")
@@ -136,7 +130,7 @@ def select_columns(frame: pd.DataFrame, columns: Sequence[Hashable]) -> pd.DataF
     return frame.iloc[:, frame.columns.get_indexer(columns)]
 
 
-def check_aligned(*parts: Any) -> None:
+def check_aligned(*parts: object) -> None:
     """Refuse pandas objects that hold the same row labels in different orders."""
     indexes = [part.index for part in parts if isinstance(part, pd.Series | pd.DataFrame)]
     for other in indexes[1:]:

@@ -13,7 +13,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.utils import check_array
 
 from pycox_dha._data.checks import NUMBER_KINDS, as_numbers, listed, select_columns, warn
-from pycox_dha._data.labels import decode_labels, encode_labels
+from pycox_dha._data.outcome import Outcome
 
 _MEDIAN_ROWS = 200_000  # a longer table takes its medians from a sample of this many rows
 _BLOCK_VALUES = 2**18
@@ -104,17 +104,15 @@ class TableEncoder(TransformerMixin, BaseEstimator):
             names += [f"{self.columns_[column['position']]}={name}" for name in column["names"]]
         return np.array(names, dtype=object)
 
-    def to_state(self) -> dict[str, Any]:
-        """Return the encoder as plain values and arrays."""
-        return vars(self) | {"columns_": encode_labels(self.columns_)}
+    def _state(self) -> dict[str, Any]:
+        return dict(vars(self))
 
     @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Self:
-        """Undo `to_state`."""
+    def _from_state(cls, state: dict[str, Any]) -> Self:
         encoder = cls(state["drop_first"], state["dtype"])
-        for name in ("named_", "numeric_", "levels_", "flagged_", "gap_shares_", "scaling_"):
-            setattr(encoder, name, state[name])
-        encoder.columns_ = decode_labels(state["columns_"])
+        encoder.__dict__.update(
+            {name: value for name, value in state.items() if name.endswith("_")}
+        )
         return encoder
 
     def _fit_numbers(self, frame: pd.DataFrame) -> None:
@@ -295,3 +293,15 @@ def _date_message(name: Hashable) -> str:
         f"Column {name!r} holds dates, which often give away the outcome or the length of "
         "follow-up. Drop it, or turn it into a number that is known at entry, such as age."
     )
+
+
+def refuse_outcome_columns(frame: pd.DataFrame, outcome: Outcome) -> None:
+    """Refuse a table from which the outcome was not dropped."""
+    if len(frame) < 50:  # in so few rows a covariate can match by chance
+        return
+    for what, values in (("durations", outcome.durations), ("events", outcome.events)):
+        varied = len(values) - np.count_nonzero(values == values[0]) >= 5
+        matches = (frame.iloc[:1] == values[0]).to_numpy(bool, na_value=False)
+        for name, column in frame.iloc[:, np.flatnonzero(matches)].items():
+            if varied and not column.hasnans and np.array_equal(column, values):
+                raise ValueError(f"Column {name!r} of X equals the {what} in y. Drop it from X.")

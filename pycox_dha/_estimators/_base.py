@@ -1,21 +1,26 @@
 """What both estimators share: reading `X` and `y`, and scikit-survival's output conventions."""
 
+from collections.abc import Callable
 from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 from sksurv.base import SurvivalAnalysisMixin
 from sksurv.functions import StepFunction
 
-from pycox_dha._data.checks import as_times, check_aligned, listed, per_row, remaining_times
+from pycox_dha._curves.query import Query, Source
+from pycox_dha._data.checks import check_aligned, listed, per_row
+from pycox_dha._data.outcome import Outcome, as_outcome
 from pycox_dha._data.subjects import repeat_counts
-from pycox_dha._data.table import TableEncoder, as_frame
-from pycox_dha._data.target import Target, as_target, subject_codes
+from pycox_dha._data.table import TableEncoder, as_frame, refuse_outcome_columns
 from pycox_dha._maths.concordance import harrell
+
+Seed = int | np.random.RandomState | None
 
 
 class AtTimes(StepFunction):
@@ -33,11 +38,17 @@ class AtTimes(StepFunction):
 class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
     """A table encoder in front of a model. Subclasses supply the model."""
 
-    random_state: Any
-    device: Any
+    random_state: Seed
+    device: str | None
     encoder_: TableEncoder
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+    def fit(
+        self,
+        X: Any,
+        y: object,
+        sample_weight: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+    ) -> Self:
         """Fit the encoding and the model.
 
         Parameters
@@ -56,19 +67,19 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
             raise ValueError("fit requires y to be passed, but the target y is None.")
         frame = as_frame(X)
         check_aligned(X, y, sample_weight, groups)
-        target = as_target(y, n_causes=self._n_causes, n_rows=len(frame), weights=sample_weight)
-        _refuse_outcome_columns(frame, target)
-        subjects = None if groups is None else subject_codes(groups, target)
-        if target.weights is not None and not (kept := target.weights > 0).all():
-            frame, target = frame[kept], target.take(kept)
-            subjects = None if subjects is None else pd.factorize(subjects[kept])[0]
+        outcome = as_outcome(
+            y, n_causes=self._n_causes, n_rows=len(frame), weights=sample_weight, groups=groups
+        )
+        refuse_outcome_columns(frame, outcome)
+        if not (kept := outcome.weights_or_one > 0).all():
+            frame, outcome = frame[kept], outcome.take(kept)
         encoder = self._new_encoder().fit(frame)
         encoder.named_ = isinstance(X, pd.DataFrame)
         matrix = encoder.transform(frame)
-        if subjects is None:
-            matrix, target = repeat_counts(matrix, target)
+        if outcome.subjects is None:
+            matrix, outcome = repeat_counts(matrix, outcome)
         # Nothing is stored until the fit has succeeded, so a failure leaves an earlier one usable.
-        self.__dict__.update(self._fit_model(matrix, target, subjects), encoder_=encoder)
+        self.__dict__.update(self._fit_model(matrix, outcome), encoder_=encoder)
         return self
 
     @property
@@ -83,23 +94,38 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
             raise AttributeError("X had no column names.")
         return np.array(self.encoder_.columns_, dtype=object)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Any, y: object, sample_weight: ArrayLike | None = None) -> float:
         """Return Harrell's concordance of `predict`. A pair counts with both its weights."""
         check_aligned(X, y, sample_weight)
         risk = self.predict(X)
-        target = as_target(y, n_rows=len(risk), weights=sample_weight)
-        if target.entry is not None:
+        outcome = as_outcome(y, n_rows=len(risk), weights=sample_weight)
+        if outcome.entry is not None:
             raise ValueError("Harrell's concordance is not valid under delayed entry.")
-        return harrell(target, risk)
+        return harrell(outcome, risk)
 
     def predict_cumulative_hazard_function(
-        self, X: Any, times: Any = None, return_array: bool = False, **options: Any
+        self,
+        X: Any,
+        times: ArrayLike | None = None,
+        return_array: bool = False,
+        *,
+        conditional_after: ArrayLike | None = None,
+        entry: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
     ) -> np.ndarray:
         """Return the cumulative hazard. The arguments are as in `predict_survival_function`."""
-        return self._curves(X, times, return_array, options, survival=False)
+        asked = conditional_after, entry, groups
+        return self._curves(Query.cumulative_hazard, X, times, return_array, *asked)
 
     def predict_survival_function(
-        self, X: Any, times: Any = None, return_array: bool = False, **options: Any
+        self,
+        X: Any,
+        times: ArrayLike | None = None,
+        return_array: bool = False,
+        *,
+        conditional_after: ArrayLike | None = None,
+        entry: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
     ) -> np.ndarray:
         """Return the probability of no event yet.
 
@@ -110,16 +136,49 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
             The default is `unique_times_`.
         return_array
             Whether to return an array of shape (n, times), or else one callable a row.
-        **options
-            ``conditional_after``, the time that each row has survived, from which `times` then
-            count. DHA also takes ``entry`` and ``groups``, which make the rows covariate paths.
+        conditional_after : scalar or shape (n,), optional
+            The time already survived, from which `times` then count.
+        entry, groups : shape (n,), optional
+            Make the rows covariate paths: a row holds from its `entry` until its subject's next
+            row. There is one curve for each subject in `groups`, in order of first appearance.
         """
-        return self._curves(X, times, return_array, options, survival=True)
+        asked = conditional_after, entry, groups
+        return self._curves(Query.survival, X, times, return_array, *asked)
 
-    def predict_risk(self, X: Any, horizon: float, **options: Any) -> np.ndarray:
-        """Return the probability of an event by `horizon`, shape (n,)."""
-        times = per_row(horizon, 1, "horizon")
-        return -np.expm1(-self.predict_cumulative_hazard_function(X, times, True, **options)[:, 0])
+    def predict_risk(
+        self,
+        X: Any,
+        horizon: ArrayLike,
+        *,
+        conditional_after: ArrayLike | None = None,
+        entry: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+    ) -> np.ndarray:
+        """Return the chance of an event by one `horizon`, or by each row's, shape (n,)."""
+        return self._query(X, conditional_after, entry, groups).risk(horizon)
+
+    def predict_quantile(
+        self, X: Any, q: ArrayLike, *, conditional_after: ArrayLike | None = None
+    ) -> np.ndarray:
+        """Return when the risk reaches `q`, or `inf` if not within follow-up: (n,) or (n, Q)."""
+        return self._query(X, conditional_after).quantile(q)
+
+    def predict_median(self, X: Any, conditional_after: ArrayLike | None = None) -> np.ndarray:
+        """Return `predict_quantile` at 0.5."""
+        return self._query(X, conditional_after).quantile(0.5)
+
+    def predict_restricted_mean(
+        self,
+        X: Any,
+        horizon: ArrayLike | None = None,
+        *,
+        conditional_after: ArrayLike | None = None,
+    ) -> np.ndarray:
+        """Return the mean event-free time up to one `horizon`, or each row's, shape (n,).
+
+        The default is the end of follow-up. With `conditional_after` there is no default.
+        """
+        return self._query(X, conditional_after).restricted_mean(horizon)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -129,59 +188,58 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
     def _seed(self) -> int:
         return int(check_random_state(self.random_state).randint(2**31 - 1))
 
-    def _matrix(self, X: Any, options: dict[str, Any] | None = None) -> np.ndarray:
+    def _matrix(self, X: Any) -> np.ndarray:
         check_is_fitted(self, "encoder_")
-        check_aligned(X, *(options or {}).values())
         return self.encoder_.transform(X, type(self).__name__)
 
+    def _query(self, X: Any, *asked: ArrayLike | None) -> Query:
+        check_aligned(X, *asked)
+        return Query(self._source(self._matrix(X)), *asked)
+
     def _curves(
-        self, X: Any, times: Any, return_array: bool, options: dict[str, Any], survival: bool
+        self,
+        ask: Callable[[Query, np.ndarray], np.ndarray],
+        X: Any,
+        times: ArrayLike | None,
+        return_array: bool,
+        after: ArrayLike | None,
+        entry: ArrayLike | None,
+        groups: ArrayLike | None,
     ) -> np.ndarray:
         if isinstance(times, bool):
             raise TypeError("The second argument is `times`. Write return_array=True.")
-        matrix, after = self._matrix(X, options), options.get("conditional_after")
-
-        def table(rows: Any, times: np.ndarray, **changed: Any) -> np.ndarray:
-            values = self._cumulative_hazard(matrix[rows], times, options | changed)
-            return np.exp(np.negative(values, out=values), out=values) if survival else values
-
-        if times is None and after is not None:
+        if times is not None or after is None:
+            query = self._query(X, after, entry, groups)
             if return_array:
-                raise ValueError("Give `times`, which count from conditional_after.")
-            # Each curve gets the model's own times that its row has still to pass.
-            after, functions = (
-                per_row(after, len(matrix), "conditional_after"),
-                np.empty(len(matrix), object),
-            )
-            for start, rows in pd.Series(after).groupby(after).indices.items():
-                grid = remaining_times(self.unique_times_, start)
-                functions[rows] = [
-                    self._FUNCTION(grid, row) for row in table(rows, grid, conditional_after=start)
-                ]
-            return functions
-        kind, grid = (
-            (self._FUNCTION, self.unique_times_) if times is None else (AtTimes, as_times(times))
-        )
+                return ask(query, query.times(times))
+            kind, grid = self._FUNCTION if times is None else AtTimes, np.unique(query.times(times))
+            return np.array([kind(grid, row) for row in ask(query, grid)], dtype=object)
         if return_array:
-            return table(slice(None), grid)
-        grid = np.unique(grid)
-        return np.array([kind(grid, row) for row in table(slice(None), grid)], dtype=object)
+            raise ValueError("Give `times`, which count from conditional_after.")
+        # Each curve gets the model's own times that its row has still to pass.
+        check_aligned(X, after)
+        matrix = self._matrix(X)
+        starts, curves = (
+            per_row(after, len(matrix), "conditional_after"),
+            np.empty(len(matrix), "O"),
+        )
+        for start, rows in pd.Series(starts).groupby(starts).indices.items():
+            query = Query(self._source(matrix[rows]), start, entry, groups)
+            grid = query.times(None)
+            curves[rows] = [self._FUNCTION(grid, row) for row in ask(query, grid)]
+        return curves
 
-    def _state(self) -> dict[str, Any]:
+    def _to_file(self) -> dict[str, Any]:
         check_is_fitted(self, "encoder_")
-        parameters = self.get_params()
+        parameters = self.get_params() | {"device": None}  # `load` chooses the device
         if not isinstance(self.random_state, Integral):
             parameters["random_state"] = None
-        parameters["device"] = None if self.device is None else str(self.device)
-        return {"parameters": parameters, "encoder": self.encoder_.to_state()} | self._model_state()
+        return {"parameters": parameters, "encoder": self.encoder_} | self._model_state()
 
     @classmethod
-    def _from_state(cls, state: dict[str, Any]) -> Self:
-        parameters = {
-            k: tuple(v) if isinstance(v, list) else v for k, v in state["parameters"].items()
-        }
-        estimator = cls(**parameters)
-        estimator.encoder_ = TableEncoder.from_state(state["encoder"])
+    def _from_file(cls, state: dict[str, Any], device: str | None) -> Self:
+        estimator = cls(**state["parameters"] | {"device": device})
+        estimator.encoder_ = state["encoder"]
         estimator._set_model_state(state)
         return estimator
 
@@ -196,19 +254,11 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
     def _new_encoder(self) -> TableEncoder:
         raise NotImplementedError
 
-    def _fit_model(
-        self,
-        matrix: np.ndarray,
-        target: Target,
-        subjects: np.ndarray | None,
-    ) -> dict[str, Any]:
+    def _fit_model(self, matrix: np.ndarray, outcome: Outcome) -> dict[str, Any]:
         """Return the fitted attributes."""
         raise NotImplementedError
 
-    def _cumulative_hazard(
-        self, matrix: np.ndarray, times: np.ndarray, options: dict[str, Any]
-    ) -> np.ndarray:
-        """Return the cumulative hazard, shape (n, times)."""
+    def _source(self, matrix: np.ndarray) -> Source:
         raise NotImplementedError
 
     def _model_state(self) -> dict[str, Any]:
@@ -216,19 +266,3 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
 
     def _set_model_state(self, state: dict[str, Any]) -> None:
         raise NotImplementedError
-
-
-def _refuse_outcome_columns(frame: pd.DataFrame, target: Target) -> None:
-    """Refuse a table from which the outcome was not dropped."""
-    if len(frame) < 50:  # in so few rows a covariate can match by chance
-        return
-    for what, outcome in (("durations", target.durations), ("events", target.events)):
-        varied = len(outcome) - np.count_nonzero(outcome == outcome[0]) >= 5
-        for position in np.flatnonzero(
-            (frame.iloc[:1] == outcome[0]).to_numpy(bool, na_value=False)
-        ):
-            column = frame.iloc[:, position]
-            if varied and not column.hasnans and np.array_equal(column, outcome):
-                raise ValueError(
-                    f"Column {column.name!r} of X equals the {what} in y. Drop it from X."
-                )

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pycox_dha._curves.query import Source
+from pycox_dha._curves.steps import step_source
 from pycox_dha._data.checks import check_count
+from pycox_dha._data.outcome import Outcome
 from pycox_dha._data.table import TableEncoder
-from pycox_dha._data.target import Target
-from pycox_dha._estimators._base import SurvivalEstimator
+from pycox_dha._estimators._base import Seed, SurvivalEstimator
 from pycox_dha._maths.breslow import Baseline
-
-_ROLES = ("duration_col", "event_col", "entry_col", "weights_col", "cluster_col")
 
 
 class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
@@ -48,7 +48,7 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
         eps: float = 0.5,
         penalizer: float | None = None,
         device: str | None = None,
-        random_state: Any = None,
+        random_state: Seed = None,
     ) -> None:
         self.hidden_layers = hidden_layers
         self.gamma = gamma
@@ -76,25 +76,15 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
         """Return the log partial hazard: higher is riskier."""
         return self._scores(self._matrix(X))
 
-    def predict_median(self, X: Any, conditional_after: Any = None) -> np.ndarray:
-        """Return the median time to an event, or `inf` if not within follow-up, shape (n,)."""
-        scores = self._scores(self._matrix(X, {"conditional_after": conditional_after}))
-        return self.baseline_.quantile(scores, 0.5, conditional_after)
-
     def _scores(self, matrix: np.ndarray) -> np.ndarray:
         if isinstance(self.model_, np.ndarray):
             return matrix @ self.model_
-        return self.model_._scores(matrix)
+        return self.model_._objective.scores(matrix)
 
     def _new_encoder(self) -> TableEncoder:
         return TableEncoder(dtype="float32" if np.size(self.hidden_layers) else "float64")
 
-    def _fit_model(
-        self,
-        matrix: np.ndarray,
-        target: Target,
-        subjects: np.ndarray | None,
-    ) -> dict[str, Any]:
+    def _fit_model(self, matrix: np.ndarray, outcome: Outcome) -> dict[str, Any]:
         if np.size(self.hidden_layers):
             if self.penalizer:
                 raise ValueError(
@@ -109,17 +99,15 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
                 device=self.device,
             )
             model.net[0].adapt(matrix)
-            model.fit(matrix, target, verbose=False, groups=subjects)
-            return {"model_": model, "baseline_": model._baseline}
-        coefficients, baseline = self._linear(matrix, target, subjects)
+            model.fit(matrix, outcome, verbose=False, groups=outcome.subjects)
+            return {"model_": model, "baseline_": model._objective.baseline}
+        coefficients, baseline = self._linear(matrix, outcome)
         return {"model_": coefficients, "baseline_": baseline}
 
-    def _linear(
-        self, matrix: np.ndarray, target: Target, subjects: np.ndarray | None
-    ) -> tuple[np.ndarray, Baseline]:
+    def _linear(self, matrix: np.ndarray, outcome: Outcome) -> tuple[np.ndarray, Baseline]:
         from pycox_dha._fitter import HarmonicCoxFitter
 
-        varies, n_events = np.ptp(matrix, axis=0) > 0, np.count_nonzero(target.events)
+        varies, n_events = np.ptp(matrix, axis=0) > 0, np.count_nonzero(outcome.events)
         if self.penalizer is None and varies.sum() > n_events:
             raise ValueError(
                 f"X encodes to {varies.sum()} columns, which {n_events} events cannot determine. "
@@ -127,11 +115,17 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
             )
         coefficients = np.zeros(len(varies))
         if not varies.any():
-            return coefficients, Baseline.fit(target, matrix @ coefficients, target.weights)
+            return coefficients, Baseline.fit(outcome, matrix @ coefficients, outcome.weights)
         table = pd.DataFrame(matrix if varies.all() else matrix[:, varies], copy=False)
-        if target.weights is not None:  # as fractions, which the fitter cannot take for counts
-            target = target._replace(weights=target.weights / (2 * target.weights.max()))
-        roles = dict(zip(_ROLES, (*target, subjects), strict=True))
+        weights, subjects = outcome.weights, outcome.subjects
+        roles = {
+            "duration_col": outcome.durations,
+            "event_col": outcome.events,
+            "entry_col": outcome.entry,
+            # As fractions, which the fitter cannot take for counts.
+            "weights_col": None if weights is None else weights / (2 * weights.max()),
+            "cluster_col": subjects,
+        }
         roles = {role: values for role, values in roles.items() if values is not None}
         for role, values in roles.items():
             table[role] = values
@@ -144,33 +138,31 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
         at_zero = np.exp(-estimate.means @ estimate.params)
         return coefficients, Baseline(baseline.times, baseline.cumulative * at_zero)
 
-    def _cumulative_hazard(
-        self, matrix: np.ndarray, times: np.ndarray, options: dict[str, Any]
-    ) -> np.ndarray:
-        return self.baseline_.cumulative_hazard(self._scores(matrix), times, **options)
+    def _source(self, matrix: np.ndarray) -> Source:
+        return step_source(self.baseline_, self._scores(matrix), self.unique_times_)
 
     def _model_state(self) -> dict[str, Any]:
         if isinstance(self.model_, np.ndarray):
-            return {"coefficients": self.model_, "baseline": vars(self.baseline_)}
+            return {"coefficients": self.model_, "baseline": self.baseline_}
         widths = [layer.out_features for layer in self.model_.net[1:-1:3]]
-        return {"model": self.model_._stored(), "widths": widths}
+        return {"model": self.model_._to_file(), "widths": widths}
 
     def _set_model_state(self, state: dict[str, Any]) -> None:
         if "coefficients" in state:
-            self.model_, self.baseline_ = state["coefficients"], Baseline(**state["baseline"])
+            self.model_, self.baseline_ = state["coefficients"], state["baseline"]
         else:
             net = _deep_surv(len(self.encoder_.get_feature_names_out()), state["widths"], 0)
-            self.model_ = type(net)._from_stored(state["model"], net.net, self.device)
-            self.baseline_ = self.model_._baseline
+            self.model_ = type(net)._from_file(state["model"], self.device, net.net)
+            self.baseline_ = self.model_._objective.baseline
 
 
 def _deep_surv(in_features: int, hidden_layers: Any, seed: int, **options: Any) -> Any:
     import torch
     from torch import nn
 
-    from pycox_dha._neural.harmonic_cox_ph import HarmonicCoxPH
-    from pycox_dha._neural.trainer import seeded
+    from pycox_dha._pycox.cox_ph import HarmonicCoxPH
     from pycox_dha._torch.layers import Features, SubjectDropout
+    from pycox_dha._torch.modes import seeded
 
     sizes = [
         in_features,

@@ -4,12 +4,14 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sksurv.functions import StepFunction
 
+from pycox_dha._curves.query import Source
 from pycox_dha._data.checks import check_aligned, check_count
+from pycox_dha._data.outcome import Outcome, as_outcome
 from pycox_dha._data.table import TableEncoder
-from pycox_dha._data.target import Target
-from pycox_dha._estimators._base import SurvivalEstimator
+from pycox_dha._estimators._base import Seed, SurvivalEstimator
 
 
 class SmoothFunction(StepFunction):
@@ -60,7 +62,7 @@ class DHASurvivalAnalysis(SurvivalEstimator):
         n_time_samples: int = 3,
         device: str | None = None,
         verbose: bool = False,
-        random_state: Any = None,
+        random_state: Seed = None,
     ) -> None:
         self.n_causes = n_causes
         self.gamma = gamma
@@ -79,57 +81,76 @@ class DHASurvivalAnalysis(SurvivalEstimator):
 
     def predict(self, X: Any) -> np.ndarray:
         """Return minus the mean event-free time within the follow-up: higher is riskier."""
-        return -self._ask("predict_restricted_mean", X)
+        return -self.predict_restricted_mean(X)
 
-    def predict_restricted_mean(
-        self, X: Any, horizon: float | None = None, **options: Any
+    def predict_hazard(
+        self,
+        X: Any,
+        times: ArrayLike | None = None,
+        *,
+        conditional_after: ArrayLike | None = None,
+        entry: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
     ) -> np.ndarray:
-        """Return the mean event-free time up to `horizon`, shape (n,)."""
-        return self._ask("predict_restricted_mean", X, horizon, **options)
-
-    def predict_median(self, X: Any, **options: Any) -> np.ndarray:
-        """Return the median time to an event, or `inf` if not within follow-up, shape (n,)."""
-        return self._ask("predict_median", X, **options)
-
-    def predict_hazard(self, X: Any, times: Any = None, **options: Any) -> np.ndarray:
         """Return the hazard of any cause per unit of time, shape (n, times)."""
-        return self._ask("predict_hazard", X, times, **options)
+        return self._query(X, conditional_after, entry, groups).hazard(times)
 
-    def predict_density(self, X: Any, times: Any = None, **options: Any) -> np.ndarray:
+    def predict_density(
+        self,
+        X: Any,
+        times: ArrayLike | None = None,
+        *,
+        conditional_after: ArrayLike | None = None,
+        entry: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+    ) -> np.ndarray:
         """Return the density of the time to the first event, shape (n, times)."""
-        return self._ask("predict_density", X, times, **options)
+        return self._query(X, conditional_after, entry, groups).density(times)
 
-    def predict_cumulative_incidence(self, X: Any, times: Any = None, **options: Any) -> np.ndarray:
+    def predict_cumulative_incidence(
+        self,
+        X: Any,
+        times: ArrayLike | None = None,
+        *,
+        conditional_after: ArrayLike | None = None,
+        entry: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+    ) -> np.ndarray:
         """Return the probability of each cause by each time, shape (n, causes, times)."""
-        return self._ask("predict_cif", X, times, **options).transpose(2, 0, 1)
+        return self._query(X, conditional_after, entry, groups).expected_events(times, None)
 
     def predict_expected_events(
-        self, X: Any, times: Any = None, *, terminal: Iterable[int] = (), **options: Any
+        self,
+        X: Any,
+        times: ArrayLike | None = None,
+        *,
+        terminal: Iterable[int] = (),
+        conditional_after: ArrayLike | None = None,
+        entry: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
     ) -> np.ndarray:
         """Return the expected number of recurrent events, shape (n, causes, times).
 
         `terminal` lists the causes, such as death, after which nothing more can happen.
         """
-        counts = self._ask("predict_expected_events", X, times, terminal=terminal, **options)
-        return counts.transpose(2, 0, 1)
+        return self._query(X, conditional_after, entry, groups).expected_events(times, terminal)
 
-    def log_likelihood(self, X: Any, y: Any) -> np.ndarray:
+    def log_likelihood(self, X: Any, y: object) -> np.ndarray:
         """Return each row's log-likelihood, in the unit of the durations, shape (n,)."""
         check_aligned(X, y)
-        return self._ask("log_likelihood", X, y)
+        matrix = self._matrix(X)
+        return self.model_.log_likelihood(matrix, y)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Any, y: object, sample_weight: ArrayLike | None = None) -> float:
         """Return Harrell's concordance, or the mean log-likelihood where that is not valid.
 
         That is for a model fitted with several causes or with `entry`.
         """
         if hasattr(self, "model_") and (self.model_.n_causes > 1 or self.delayed_entry_):
-            return float(np.average(self.log_likelihood(X, y), weights=sample_weight))
+            values = self.log_likelihood(X, y)
+            outcome = as_outcome(y, n_causes=None, weights=sample_weight, need_events=False)
+            return float(np.average(values, weights=outcome.weights))
         return super().score(X, y, sample_weight)
-
-    def _ask(self, method: str, X: Any, *args: Any, **options: Any) -> np.ndarray:
-        matrix = self._matrix(X, options)
-        return getattr(self.model_, method)(matrix, *args, **options)
 
     @property
     def _n_causes(self) -> int:
@@ -138,40 +159,25 @@ class DHASurvivalAnalysis(SurvivalEstimator):
     def _new_encoder(self) -> TableEncoder:
         return TableEncoder(drop_first=False, dtype="float32")
 
-    def _fit_model(
-        self,
-        matrix: np.ndarray,
-        target: Target,
-        subjects: np.ndarray | None,
-    ) -> dict[str, Any]:
-        from pycox_dha._neural.ensemble import Ensemble
+    def _fit_model(self, matrix: np.ndarray, outcome: Outcome) -> dict[str, Any]:
+        from pycox_dha._neural.ensemble import fit_blend, sized_net
+        from pycox_dha._pycox.dha import DHA
 
-        options = {
-            name: getattr(self, name) for name in ("n_causes", "gamma", "eps", "n_time_samples")
-        }
-        model = Ensemble.fitted(
-            matrix,
-            target,
-            subjects,
-            self.verbose,
-            device=self.device,
-            random_state=self._seed(),
-            **options,
-        )
-        return {"model_": model, "delayed_entry_": target.entry is not None}
+        names, seed = ("n_causes", "gamma", "eps", "n_time_samples", "device"), self._seed()
+        options = {name: getattr(self, name) for name in names}
+        net = sized_net(matrix, outcome, self.n_causes, seed)
+        model = DHA(net, distributed=False, random_state=seed, **options)
+        fit_blend(model._objective, matrix, outcome, seed, self.verbose)
+        return {"model_": model, "delayed_entry_": outcome.entry is not None}
 
-    def _cumulative_hazard(
-        self, matrix: np.ndarray, times: np.ndarray, options: dict[str, Any]
-    ) -> np.ndarray:
-        return self.model_.predict_cumulative_hazard(matrix, times, **options)
+    def _source(self, matrix: np.ndarray) -> Source:
+        return self.model_._objective.source(matrix)
 
     def _model_state(self) -> dict[str, Any]:
-        return {"model": self.model_._stored(), "delayed_entry": self.delayed_entry_}
+        return {"model": self.model_._to_file(), "delayed_entry": self.delayed_entry_}
 
     def _set_model_state(self, state: dict[str, Any]) -> None:
-        from pycox_dha._neural.ensemble import Ensemble
+        from pycox_dha._pycox.dha import DHA
 
-        self.model_, self.delayed_entry_ = (
-            Ensemble._from_stored(state["model"], device=self.device),
-            state["delayed_entry"],
-        )
+        self.model_ = DHA._from_file(state["model"], self.device, None)
+        self.delayed_entry_ = state["delayed_entry"]

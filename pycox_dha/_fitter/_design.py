@@ -10,6 +10,7 @@ import pandas as pd
 from pycox_dha._data.checks import as_numbers, check_finite, select_columns
 from pycox_dha._fitter._chunks import chunks
 from pycox_dha._fitter._formula import FittedFormula
+from pycox_dha._fitter._stored_formula import formula_from_state, formula_to_state
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +71,14 @@ class Design:
                     matrix[rows] = np.column_stack([_numbers(part[name]) for name in part])
         check_finite(matrix, self.names)
         return matrix
+
+    def _state(self) -> dict[str, Any]:
+        return {"typical": self.typical, "formula": self.formula and formula_to_state(self.formula)}
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any]) -> "Design":
+        row = cls(state["typical"], None).typical_rows()
+        return cls(state["typical"], state["formula"] and formula_from_state(state["formula"], row))
 
 
 def _numbers(column: pd.Series) -> np.ndarray:

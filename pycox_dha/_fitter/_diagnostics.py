@@ -1,5 +1,6 @@
 """Scores, residuals and the proportional-hazards check, from rows that the caller brings."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -27,9 +28,9 @@ def score(fit: Fit, df: pd.DataFrame, method: str) -> float:
             f"scoring_method must be 'log_likelihood' or 'concordance_index', not {method!r}."
         )
     has_clusters = fit.roles.cluster in getattr(df, "columns", ())
-    roles = fit.roles if has_clusters else fit.roles._replace(cluster=None)
+    roles = fit.roles if has_clusters else replace(fit.roles, cluster=None)
     sample = Sample.read(df, roles, need_events=method == "concordance_index")
-    scores, weights = log_risks(fit, sample.df), sample.target.weights
+    scores, weights = log_risks(fit, sample.df), sample.outcome.weights_or_one
     if method == "concordance_index":
         return within_risk_sets(sample.risk_sets, scores, weights)
     scores -= (scores.max() + scores.min()) / 2
@@ -57,7 +58,7 @@ def residuals(fit: Fit, df: pd.DataFrame, kind: str) -> pd.DataFrame:
         if kind == "schoenfeld":
             values *= equation.scales
         else:
-            n_events = (sample.target.weights * point.weights) @ sample.risk_sets.is_event
+            n_events = (sample.outcome.weights_or_one * point.weights) @ sample.risk_sets.is_event
             values = n_events * values @ _model_variance(point) / equation.scales
     return pd.DataFrame(values, index=index, columns=fit.covariates)
 
@@ -71,19 +72,21 @@ class HazardCheck(ProportionalHazardMixin):
 
     def __init__(self, fit: Fit, df: pd.DataFrame) -> None:
         point = _training_point(fit, df)
-        equation, target = point.equation, point.equation.sample.target
-        is_event = target.events > 0
+        equation, outcome = point.equation, point.equation.sample.outcome
+        is_event = outcome.events > 0
         variance = _model_variance(point)
-        weighted = target.weights[is_event, None] * _schoenfeld(point) @ variance / equation.scales
+        weighted = (
+            outcome.weights_or_one[is_event, None] * _schoenfeld(point) @ variance / equation.scales
+        )
         if fit.roles.weights is None:
             errors = np.sqrt(variance.diagonal()) / equation.scales
         else:
             errors = np.linalg.norm(weighted, axis=0)
 
         names = pd.Index([str(name) for name in fit.covariates])
-        order = np.lexsort((is_event, target.durations))
+        order = np.lexsort((is_event, outcome.durations))
         self.duration_col = ("duration",)  # equal to no covariate's name
-        self.durations = pd.Series(target.durations[order])
+        self.durations = pd.Series(outcome.durations[order])
         self.event_observed = pd.Series(is_event[order])
         self.weights = pd.Series(np.ones(len(order)))  # They would only reshape the time axis.
         self.params_ = pd.Series(fit.estimate.params, index=names)
@@ -130,15 +133,15 @@ def _model_variance(point: Point) -> np.ndarray:
 
 
 def _outcome_residuals(fit: Fit, df: pd.DataFrame, kind: str) -> pd.DataFrame:
-    roles = fit.roles._replace(weights=None, cluster=None)
-    target = Sample.read(df, roles, need_events=False).target
+    roles = replace(fit.roles, weights=None, cluster=None)
+    outcome = Sample.read(df, roles, need_events=False).outcome
     expected = np.exp(log_risks(fit, df))
-    entry = np.zeros(len(df)) if target.entry is None else target.entry
+    entry = outcome.entry_or_zero
     for baseline, rows in by_stratum(fit, df, predictive=False):
-        expected[rows] *= baseline.at(target.durations[rows]) - baseline.spent(entry[rows])
-    values = target.events - expected
+        expected[rows] *= baseline.at(outcome.durations[rows]) - baseline.spent(entry[rows])
+    values = outcome.events - expected
     if kind == "deviance":
-        values = np.sign(values) * np.sqrt(2 * special.kl_div(target.events, expected).clip(0))
+        values = np.sign(values) * np.sqrt(2 * special.kl_div(outcome.events, expected).clip(0))
     event_name = "event" if roles.event is None else roles.event
-    columns = {roles.duration: target.durations, event_name: target.events > 0, kind: values}
+    columns = {roles.duration: outcome.durations, event_name: outcome.events > 0, kind: values}
     return pd.DataFrame(columns, index=df.index)

@@ -67,7 +67,7 @@ class Equation:
         self.ridge = self.n_subjects * self.penalizer * (1 - l1_ratio)
         self.lasso = self.n_subjects * self.penalizer * l1_ratio
         self.held = np.zeros(X.shape[1], bool)
-        self.mass = sample.shares * sample.target.weights
+        self.mass = sample.shares * sample.outcome.weights_or_one
         self.stratum_mass = np.bincount(sample.strata, self.mass)
 
         # Moving to a real row first makes a constant column exactly zero.
@@ -87,7 +87,7 @@ class Equation:
         self.stratum_means = (centres - shift) / self.scales
 
         null = Point(self, np.zeros(X.shape[1]), UNWEIGHTED).likelihood
-        self.n_events = float(sample.target.weights @ sample.risk_sets.is_event)
+        self.n_events = float(sample.outcome.weights_or_one @ sample.risk_sets.is_event)
         self.null_log_likelihood = null.value
         self.null_information = self._per_event(null.information)
         # Under a penalty, rounding noise in a silent column would get a coefficient and a p-value.
@@ -191,7 +191,7 @@ class Point:
         self.weighting = coef if weighting is None else weighting
         scores = equation.X @ coef
         self._log_risks = scores if weighting is None else equation.X @ weighting
-        given = equation.sample.target.weights
+        given = equation.sample.outcome.weights_or_one
         if harmonic.power:
             self._log_weights = harmonic.log(self._log_risks)
             shifted = self._log_weights - self._log_weights.max()

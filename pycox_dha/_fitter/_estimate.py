@@ -60,7 +60,7 @@ class Estimate:
     def at(cls, point: Point, history: list, sandwich: bool) -> "Estimate":
         """Summarise a solution."""
         equation, sample = point.equation, point.equation.sample
-        sets, given = sample.risk_sets, sample.target.weights
+        sets, given = sample.risk_sets, sample.outcome.weights_or_one
         # vecdot treats every row alike, so equal rows tie exactly.
         scores = np.vecdot(equation.X, point.coef)
         scores += (equation.stratum_means @ point.coef)[sample.strata]
@@ -107,6 +107,8 @@ class Estimate:
     def __getstate__(self) -> dict:
         """Keep the training outcomes and scores out of pickles."""
         return vars(self) | {"lazy_concordance": self.concordance()}
+
+    _state = __getstate__
 
 
 def _variance(point: Point, sandwich: bool) -> np.ndarray:

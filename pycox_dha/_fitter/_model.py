@@ -1,7 +1,7 @@
 """The public fitter."""
 
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -11,13 +11,13 @@ from lifelines.exceptions import StatError
 from lifelines.fitters.coxph_fitter import SemiParametricPHFitter
 from lifelines.statistics import StatisticalResult
 from lifelines.utils import CensoringType
+from numpy.typing import ArrayLike
 
 from pycox_dha._data.checks import as_times, listed
 from pycox_dha._fitter import _diagnostics, _plots, _predict, _report
 from pycox_dha._fitter._fit import Fit, Settings, run_fit
 from pycox_dha._fitter._progress import HISTORY_COLUMNS
 from pycox_dha._fitter._sample import Roles, Sample
-from pycox_dha._maths.breslow import Baseline
 
 
 class HarmonicCoxFitter(CoxPHFitter):
@@ -180,9 +180,8 @@ class HarmonicCoxFitter(CoxPHFitter):
         estimate, names = fit.estimate, fit.covariates
         self._fit = fit
         self._censoring_type = CensoringType.RIGHT
-        self.duration_col, self.event_col, self.entry_col, self.weights_col, self.cluster_col, _ = (
-            fit.roles
-        )
+        for role in ("duration", "event", "entry", "weights", "cluster"):
+            setattr(self, f"{role}_col", getattr(fit.roles, role))
         self.formula = fit.design.formula.text if fit.design.formula else None
         self.robust = estimate.variance_units is not None
         self.params_ = pd.Series(estimate.params, index=names, name="coef", copy=True)
@@ -196,6 +195,16 @@ class HarmonicCoxFitter(CoxPHFitter):
     def _like(self, settings: Settings) -> Self:
         """Return an unfitted model with `settings` and this one's other arguments."""
         return type(self)(**asdict(settings), alpha=self.alpha, label=self.label)
+
+    def _to_file(self) -> dict[str, Any]:
+        if "_fit" not in vars(self):
+            raise ValueError("This HarmonicCoxFitter is not fitted. Call `fit` before saving it.")
+        arguments = {"strata": self._default_strata, "alpha": self.alpha, "label": self.label}
+        return {"fit": replace(self._fit, weights=None), "arguments": arguments}
+
+    @classmethod
+    def _from_file(cls, state: dict[str, Any], device: object) -> Self:
+        return cls(**asdict(state["fit"].settings), **state["arguments"])._adopt(state["fit"])
 
     # lifelines computes these from `params_` and `standard_errors_` alone.
     summary = SemiParametricPHFitter.summary
@@ -266,13 +275,26 @@ class HarmonicCoxFitter(CoxPHFitter):
         return np.exp(self.predict_log_partial_hazard(X))
 
     def predict_cumulative_hazard(
-        self, X: Any, times: Any = None, conditional_after: Any = None
+        self,
+        X: Any,
+        times: ArrayLike | None = None,
+        conditional_after: ArrayLike | None = None,
+        *,
+        entry: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
     ) -> pd.DataFrame:
         """Return minus the log of `predict_survival_function`, shape (T, n)."""
-        return _predict.curves(self._fit, X, times, conditional_after, survival=False)
+        asked = _predict.query(self._fit, X, conditional_after, entry, groups)
+        return _predict.curves(self._fit, *asked, times, survival=False)
 
     def predict_survival_function(
-        self, X: Any, times: Any = None, conditional_after: Any = None
+        self,
+        X: Any,
+        times: ArrayLike | None = None,
+        conditional_after: ArrayLike | None = None,
+        *,
+        entry: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
     ) -> pd.DataFrame:
         """Return survival curves as step functions, shape (T, n), with the labels of `X`.
 
@@ -284,26 +306,48 @@ class HarmonicCoxFitter(CoxPHFitter):
             In any order. Past the follow-up a curve stays flat, with an `ExtrapolationWarning`.
         conditional_after : scalar or shape (n,), optional
             The time already survived. `times` then count from there.
+        entry, groups : shape (n,), optional
+            Make the rows covariate paths, each holding from its `entry` until its subject's next
+            row. There is then one curve for each subject in `groups`.
         """
-        return _predict.curves(self._fit, X, times, conditional_after, survival=True)
+        asked = _predict.query(self._fit, X, conditional_after, entry, groups)
+        return _predict.curves(self._fit, *asked, times, survival=True)
 
     def predict_percentile(self, X: Any, p: float = 0.5, conditional_after: Any = None) -> Any:
         """Return when survival falls to `p`, or `inf`: shape (n,), or a float for one row."""
         if not 0 <= p <= 1:
             raise ValueError(f"p must be a survival probability from 0 to 1, but is {p!r}.")
+        query, labels = _predict.query(self._fit, X, conditional_after)
+        return pd.Series(query.quantile(1 - p, ends=True), labels, name=p).squeeze()
 
-        def quantile(baseline: Baseline, scores: np.ndarray, survived: Any) -> np.ndarray:
-            return baseline.quantile(scores, 1 - p, survived)
-
-        return _predict.summaries(self._fit, X, conditional_after, quantile).rename(p).squeeze()
-
-    def predict_median(self, X: Any, conditional_after: Any = None) -> Any:
+    def predict_median(self, X: Any, conditional_after: ArrayLike | None = None) -> Any:
         """Return `predict_percentile` at 0.5."""
         return self.predict_percentile(X, 0.5, conditional_after)
 
-    def predict_expectation(self, X: Any, conditional_after: Any = None) -> pd.Series:
-        """Return the mean time survived up to the end of the stratum's follow-up, shape (n,)."""
-        return _predict.summaries(self._fit, X, conditional_after, Baseline.restricted_mean)
+    def predict_risk(
+        self, X: Any, horizon: ArrayLike, *, conditional_after: ArrayLike | None = None
+    ) -> pd.Series:
+        """Return the chance of an event by one `horizon`, or by each row's, shape (n,)."""
+        query, labels = _predict.query(self._fit, X, conditional_after)
+        return pd.Series(query.risk(horizon), labels)
+
+    def predict_restricted_mean(
+        self,
+        X: Any,
+        horizon: ArrayLike | None = None,
+        *,
+        conditional_after: ArrayLike | None = None,
+    ) -> pd.Series:
+        """Return the mean event-free time up to one `horizon`, or each row's, shape (n,).
+
+        The default is the end of the stratum's follow-up. With `conditional_after` there is none.
+        """
+        query, labels = _predict.query(self._fit, X, conditional_after)
+        return pd.Series(query.restricted_mean(horizon), labels)
+
+    def predict_expectation(self, X: Any, conditional_after: ArrayLike | None = None) -> pd.Series:
+        """Return `predict_restricted_mean` over the whole follow-up."""
+        return self.predict_restricted_mean(X, conditional_after=conditional_after)
 
     def score(self, df: pd.DataFrame, scoring_method: str = "log_likelihood") -> float:
         """Return the ``"log_likelihood"`` per subject or the ``"concordance_index"`` of `df`.
@@ -339,15 +383,15 @@ class HarmonicCoxFitter(CoxPHFitter):
         """Return the hazard ratios of the same model with follow-up cut at each time, (T, p)."""
         roles = self._fit.roles
         sample = Sample.read(training_df, roles)
-        target = sample.target
+        outcome = sample.outcome
         ratios: dict[float, pd.Series] = {}
         event_col = object() if roles.event is None else roles.event
         for time in np.sort(as_times(list(followup_times), "followup_times")):
             df = sample.df.copy()
-            df[roles.duration] = np.minimum(target.durations, time)
-            df[event_col] = target.events * (target.durations <= time)
+            df[roles.duration] = np.minimum(outcome.durations, time)
+            df[event_col] = outcome.events * (outcome.durations <= time)
             model = self._like(self._fit.settings).fit(
-                df if target.entry is None else df[target.entry < time],
+                df if outcome.entry is None else df[outcome.entry < time],
                 roles.duration,
                 event_col,
                 strata=list(roles.strata),

@@ -8,7 +8,7 @@ from pandas.api.types import is_list_like
 
 from pycox_dha._data.checks import listed
 from pycox_dha._fitter._fit import Fit
-from pycox_dha._fitter._predict import curves
+from pycox_dha._fitter._predict import curves, query
 
 _MOST_FIGURES = 20
 
@@ -50,7 +50,7 @@ def plot_partial_effects(
         keys = stratum if len(fit.roles.strata) > 1 else [stratum]
         for name, key in zip(fit.roles.strata, keys, strict=False):
             rows[name] = [key] * len(rows)
-        table = curves(fit, rows, None, None, survival=y == "survival_function")
+        table = curves(fit, *query(fit, rows), None, survival=y == "survival_function")
         n_earlier, earlier = len(ax.lines), ax.get_legend_handles_labels()[0]
         table.iloc[:, : len(grid)].plot(ax=ax, legend=False, **style)
         if plot_baseline:

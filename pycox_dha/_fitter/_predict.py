@@ -1,22 +1,19 @@
 """Predictions for new rows, in their order and with their labels."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
-from pycox_dha._data.checks import (
-    as_times,
-    check_aligned,
-    check_prediction_size,
-    listed,
-    per_row,
-    warn_past_follow_up,
-)
+from pycox_dha._curves.query import Query, Source
+from pycox_dha._curves.steps import StepCurves, step_chunks
+from pycox_dha._data.checks import check_aligned, check_prediction_size, listed
+from pycox_dha._data.outcome import Positions
 from pycox_dha._fitter._fit import Fit
 from pycox_dha._fitter._sample import group_codes
-from pycox_dha._maths.breslow import FLAT_RULE, Baseline
+from pycox_dha._maths.breslow import Baseline
 
 
 def as_frame(fit: Fit, X: Any) -> pd.DataFrame:
@@ -59,29 +56,41 @@ def by_stratum(
         yield fit.estimate.baseline(fit.stratum_codes[label], predictive), rows
 
 
-def curves(fit: Fit, X: Any, times: Any, conditional_after: Any, survival: bool) -> pd.DataFrame:
+def query(
+    fit: Fit,
+    X: Any,
+    conditional_after: ArrayLike | None = None,
+    entry: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+) -> tuple[Query[StepCurves], pd.Index]:
+    """Return the predictions for `X`, and the labels of their subjects."""
+    df = as_frame(fit, X)
+    check_aligned(df, conditional_after, entry, groups)
+    scores = log_risks(fit, df)
+
+    def chunks(row_size: int) -> Iterator[tuple[Positions, StepCurves]]:
+        if not fit.roles.strata or df.empty:
+            yield from step_chunks(fit.estimate.baseline(0), scores, row_size)
+            return
+        for baseline, rows in by_stratum(fit, df):
+            for part, curves in step_chunks(baseline, scores[rows], row_size):
+                yield rows[part], curves
+
+    asked = Query(Source(chunks, len(df), fit.default_times), conditional_after, entry, groups)
+    return asked, df.index if asked.paths is None else asked.paths.subjects
+
+
+def curves(
+    fit: Fit, asked: Query, labels: pd.Index, times: ArrayLike | None, survival: bool
+) -> pd.DataFrame:
     """Return the cumulative hazard, or the survival, with shape (T, n)."""
-    df = as_frame(fit, X)
-    index = fit.default_times if times is None else as_times(times)
-    check_prediction_size(len(df), len(index))
-
-    def hazard(baseline: Baseline, scores: np.ndarray, survived: np.ndarray | None) -> np.ndarray:
-        # The default times are nobody's question, and span strata of any follow-up.
-        if times is None and survived is not None:
-            warn_past_follow_up(survived.max(initial=0), baseline.times[-1], FLAT_RULE)
-        asked = times is not None or fit.timeline is not None
-        return baseline.cumulative_hazard(scores, index, survived, warn=asked)
-
-    values = _gather(fit, df, conditional_after, hazard, (len(index),))
-    if survival:
-        np.exp(np.negative(values, out=values), out=values)
-    return pd.DataFrame(values.T, index=index.copy(), columns=df.index, copy=False)
-
-
-def summaries(fit: Fit, X: Any, conditional_after: Any, compute: Callable) -> pd.Series:
-    """Return ``compute(baseline, scores, conditional_after)``, one number for each row."""
-    df = as_frame(fit, X)
-    return pd.Series(_gather(fit, df, conditional_after, compute, ()), index=df.index)
+    if times is None and fit.timeline is not None:
+        times = fit.timeline.copy()
+    elif times is None and asked.after is not None:  # lifelines' times, as far as any is followed
+        own = fit.default_times
+        times = np.union1d(0, own[own + asked.after.min() <= own[-1]])
+    values = asked.survival(times) if survival else asked.cumulative_hazard(times)
+    return pd.DataFrame(values.T, index=asked.times(times), columns=labels, copy=False)
 
 
 def baseline_table(fit: Fit, name: str) -> pd.DataFrame:
@@ -93,18 +102,3 @@ def baseline_table(fit: Fit, name: str) -> pd.DataFrame:
     )
     columns = pd.Index(labels if fit.roles.strata else [name], tupleize_cols=False)
     return pd.DataFrame(table, index=times, columns=columns)
-
-
-def _gather(
-    fit: Fit, df: pd.DataFrame, survived: Any, compute: Callable, shape: tuple[int, ...]
-) -> np.ndarray:
-    scores = log_risks(fit, df)
-    if survived is not None:
-        check_aligned(df, survived)
-        survived = per_row(survived, len(df), "conditional_after")
-    if not fit.roles.strata:
-        return compute(fit.estimate.baseline(0), scores, survived)
-    values = np.empty((len(df), *shape))
-    for baseline, rows in by_stratum(fit, df):
-        values[rows] = compute(baseline, scores[rows], None if survived is None else survived[rows])
-    return values

@@ -83,8 +83,8 @@ def _refit(point: Point) -> Point:
             pd.DataFrame(equation.X[order], index=index),
             column(sets.last + 1.0),
             column(sets.is_event),
-            column(sample.target.weights * point.weights),
-            None if sample.target.entry is None else column(sets.first),
+            column(sample.outcome.weights_or_one * point.weights),
+            None if sample.outcome.entry is None else column(sets.first),
             show_progress=False,
             step_size=0.5,  # Its default overshoots on skewed covariates.
             precision=1e-16,

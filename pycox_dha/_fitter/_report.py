@@ -1,8 +1,9 @@
 """The printed summary, and the tests that it may show."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from lifelines import CoxPHFitter
 from lifelines.statistics import StatisticalResult
 from lifelines.utils import format_p_value, string_rjustify
 from lifelines.utils.printer import Printer
@@ -10,9 +11,6 @@ from scipy import stats
 
 from pycox_dha._fitter._estimate import Estimate
 from pycox_dha._fitter._fit import Fit
-
-if TYPE_CHECKING:
-    from pycox_dha._fitter._model import HarmonicCoxFitter
 
 
 def chi_squared_result(statistic: float, degrees: int, name: str) -> StatisticalResult:
@@ -42,14 +40,10 @@ class SummaryPrinter(Printer):
     """lifelines' summary layout, with only what is valid under estimated weights."""
 
     def __init__(
-        self, model: "HarmonicCoxFitter", fit: Fit, decimals: int, columns: Any, extra: dict
+        self, model: CoxPHFitter, fit: Fit, decimals: int, columns: Any, extra: dict
     ) -> None:
         estimate, roles, settings = fit.estimate, fit.roles, fit.settings
-        headers: list[tuple[str, Any]] = [
-            (f"{role} col", repr(name))
-            for role, name in zip(roles._fields[:-1], roles, strict=False)
-            if name is not None
-        ]
+        headers: list[tuple[str, object]] = [(f"{k} col", repr(v)) for k, v in roles.named.items()]
         if roles.strata:
             headers.append(("strata", ", ".join(map(repr, roles.strata))))
         if np.any(settings.penalizer):

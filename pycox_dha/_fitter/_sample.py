@@ -1,21 +1,22 @@
 """The outcome, strata, subjects and weights of a DataFrame's rows."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from pycox_dha._data.checks import listed, refuse_rows, select_columns
-from pycox_dha._data.target import Target, as_target, subject_codes
+from pycox_dha._data.outcome import Outcome, Target, as_outcome, subject_codes
 from pycox_dha._maths.risk_sets import RiskSets
 
 FEW_UNITS = 10  # Fewer independent units than this cannot carry a sandwich.
 _LARGEST_MATCHED_SET = 30
 
 
-class Roles(NamedTuple):
+@dataclass(frozen=True)
+class Roles:
     """The columns that are not covariates. None marks one that is not used."""
 
     duration: Hashable
@@ -26,9 +27,14 @@ class Roles(NamedTuple):
     strata: tuple[Hashable, ...]
 
     @property
+    def named(self) -> dict[str, Hashable]:
+        """The column of each role that has one, apart from the strata."""
+        return {role: c for role, c in vars(self).items() if role != "strata" and c is not None}
+
+    @property
     def columns(self) -> list[Hashable]:
         """Each of them once."""
-        return list(dict.fromkeys(c for c in (*self[:-1], *self.strata) if c is not None))
+        return list(dict.fromkeys([*self.named.values(), *self.strata]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +46,7 @@ class Sample:
     df : DataFrame of n rows
     kept : shape (n_given,)
         Which of the given rows those are.
-    target
+    outcome
         Its weights are the user's, scaled to mean 1 over subjects.
     strata, stratum_labels
         Each row's code, shape (n,), and the label of each code.
@@ -54,7 +60,7 @@ class Sample:
 
     df: pd.DataFrame
     kept: np.ndarray
-    target: Target
+    outcome: Outcome
     risk_sets: RiskSets
     strata: np.ndarray
     stratum_labels: list[Any]
@@ -69,32 +75,32 @@ class Sample:
         if not isinstance(df, pd.DataFrame):
             raise TypeError(f"df must be a pandas DataFrame, but is a {type(df).__name__}.")
         select_columns(df.iloc[:0], roles.columns)
-        fields = dict(zip(Target._fields, roles, strict=False))
+        fields = Target(roles.duration, roles.event, roles.entry, roles.weights)._asdict()
         raw = Target(*(None if name is None else df[name] for name in fields.values()))
-        target = as_target(
+        outcome = as_outcome(
             raw._replace(events=np.ones(len(df))) if roles.event is None else raw,
             names={field: f"Column {name!r}" for field, name in fields.items()},
             need_events=need_events,
         )
-        weights = np.ones(len(df)) if target.weights is None else target.weights
+        weights = np.ones(len(df)) if outcome.weights is None else outcome.weights
         kept = weights > 0
         if not kept.any():
             raise ValueError(f"Column {roles.weights!r} has no weight above zero.")
         if not kept.all():
-            df, target, weights = df[kept], target.take(kept), weights[kept]
+            df, outcome, weights = df[kept], outcome.take(kept), weights[kept]
 
         strata, labels = group_codes(df, roles.strata)
         clusters = subjects = None
         if roles.cluster is not None:
             clusters = group_codes(df, (roles.cluster,))[0]
-            if _are_histories(clusters, target):
-                subjects = subject_codes(df[roles.cluster], target)
-        shares = _shares(subjects, strata, target)
+            if _are_histories(clusters, outcome):
+                subjects = subject_codes(df[roles.cluster], outcome)
+        shares = _shares(subjects, strata, outcome)
         weights = weights / weights.max()
-        target = target._replace(weights=weights / np.average(weights, weights=shares))
-        risk_sets = RiskSets(target, strata)
+        outcome = replace(outcome, weights=weights / np.average(weights, weights=shares))
+        risk_sets = RiskSets(outcome, strata)
         units = _independent_units(clusters, strata, shares)
-        return cls(df, kept, target, risk_sets, strata, labels, subjects, shares, *units)
+        return cls(df, kept, outcome, risk_sets, strata, labels, subjects, shares, *units)
 
     def by_subject(self, values: np.ndarray) -> np.ndarray:
         """Average `values`, shape (n,), over each subject's rows."""
@@ -117,26 +123,26 @@ def group_codes(df: pd.DataFrame, columns: tuple[Hashable, ...]) -> tuple[np.nda
     return codes, labels.tolist()
 
 
-def _are_histories(clusters: np.ndarray, target: Target) -> bool:
+def _are_histories(clusters: np.ndarray, outcome: Outcome) -> bool:
     """Tell one subject's start-stop rows from a family or a site, whose rows overlap freely.
 
     Clusters whose rows more often join end to start than overlap are histories with a mistake.
     """
-    if target.entry is None:
+    if outcome.entry is None:
         return False
-    order = np.lexsort((target.durations, target.entry, clusters))
+    order = np.lexsort((outcome.durations, outcome.entry, clusters))
     same = np.diff(clusters[order]) == 0
-    starts, ends = target.entry[order[1:]][same], target.durations[order[:-1]][same]
+    starts, ends = outcome.entry[order[1:]][same], outcome.durations[order[:-1]][same]
     joined = np.isclose(starts, ends, rtol=1e-9, atol=0)
     overlaps = np.count_nonzero((starts < ends) & ~joined)
     return bool(not overlaps or overlaps < np.count_nonzero(joined))
 
 
-def _shares(subjects: np.ndarray | None, strata: np.ndarray, target: Target) -> np.ndarray:
+def _shares(subjects: np.ndarray | None, strata: np.ndarray, outcome: Outcome) -> np.ndarray:
     if subjects is None:
         return np.ones(len(strata))
     stay = pd.factorize(subjects * (strata.max() + 1) + strata)[0]
-    lengths = target.durations - target.entry
+    lengths = outcome.durations - outcome.entry
     lengths = np.where(np.bincount(stay, lengths)[stay] > 0, lengths, 1)
     return lengths / np.bincount(stay, lengths)[stay]
 

@@ -10,7 +10,6 @@ from formulaic import SimpleFormula
 from formulaic.parser.types import Factor
 
 from pycox_dha._data.checks import listed
-from pycox_dha._data.labels import decode_labels, encode_labels
 from pycox_dha._fitter._formula import FittedFormula, factors, parse, syntax_tree, unfitted_spec
 
 _STATEFUL = ["Q", "bs", "cc", "center", "cr", "cs", "poly", "scale", "standardize"]
@@ -34,17 +33,17 @@ def formula_to_state(fitted: FittedFormula) -> dict[str, Any]:
     return {
         "text": fitted.text,
         "dtypes": [
-            {"levels": encode_labels(dtype.categories), "ordered": bool(dtype.ordered)}
+            {"levels": list(dtype.categories), "ordered": bool(dtype.ordered)}
             if isinstance(dtype, pd.CategoricalDtype)
             else dtype.kind
             for dtype in fitted.dtypes.values()
         ],
         "levels": {
-            factor: encode_labels(state["categories"])
+            factor: list(state["categories"])
             for factor, (kind, state) in fitted.spec.encoder_state.items()
             if kind is Factor.Kind.CATEGORICAL
         },
-        "transforms": _pack(fitted.spec.transform_state),
+        "transforms": fitted.spec.transform_state,
         "names": fitted.names,
     }
 
@@ -53,15 +52,15 @@ def formula_from_state(state: dict[str, Any], row: pd.DataFrame) -> FittedFormul
     """Rebuild a formula. `row` is any valid row of the columns that it reads."""
     columns = list(row.columns)
     dtypes = {
-        column: pd.CategoricalDtype(decode_labels(dtype["levels"]), dtype["ordered"])
+        column: pd.CategoricalDtype(dtype["levels"], dtype["ordered"])
         if isinstance(dtype, dict)
         else np.dtype({"b": bool, "i": np.int64, "f": float}[dtype])
         for column, dtype in zip(columns, state["dtypes"], strict=True)
     }
     spec = unfitted_spec(_parse_allowed(state["text"], columns)).update(
-        transform_state=_unpack(state["transforms"]),
+        transform_state=state["transforms"],
         encoder_state={
-            factor: (Factor.Kind.CATEGORICAL, {"categories": decode_labels(levels)})
+            factor: (Factor.Kind.CATEGORICAL, {"categories": levels})
             for factor, levels in state["levels"].items()
         },
     )
@@ -109,23 +108,3 @@ def _is_allowed(node: ast.expr, columns: set[Hashable]) -> bool:
         case _:
             return False
     return all(_is_allowed(part, columns) for part in parts)
-
-
-def _pack(value: Any) -> dict[str, Any]:
-    if isinstance(value, dict):
-        return {"keys": encode_labels(value), "values": [_pack(v) for v in value.values()]}
-    if isinstance(value, list):
-        return {"list": [_pack(item) for item in value]}
-    if isinstance(value, np.ndarray):
-        return {"shape": list(value.shape), "flat": encode_labels(value.ravel())}
-    return {"scalar": encode_labels([value])}
-
-
-def _unpack(packed: dict[str, Any]) -> Any:
-    if "keys" in packed:
-        return dict(zip(decode_labels(packed["keys"]), map(_unpack, packed["values"]), strict=True))
-    if "list" in packed:
-        return [_unpack(item) for item in packed["list"]]
-    if "shape" in packed:
-        return np.array(decode_labels(packed["flat"]), float).reshape(packed["shape"])
-    return decode_labels(packed["scalar"])[0]

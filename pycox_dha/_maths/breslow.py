@@ -1,18 +1,13 @@
-"""The weighted Breslow baseline of a Cox model, and the predictions that follow from it."""
+"""The weighted Breslow baseline of a Cox model."""
 
 from dataclasses import dataclass
-from numbers import Real
-from typing import Any
 
 import numpy as np
 
-from pycox_dha._data.checks import as_times, check_prediction_size, per_row, warn_past_follow_up
-from pycox_dha._data.target import Target
+from pycox_dha._data.outcome import Outcome
 from pycox_dha._maths.risk_sets import RiskSets
 
-FLAT_RULE = "A Cox model knows no hazard after it, so the curves stay flat from there."
 _MAX_SCORE = 650.0  # exp overflows at 709, and the rest leaves room for sums
-_CHUNK_VALUES = 2**18
 _COARSE = 0.04  # below this share of missed events, mean survival is off by at most about 0.015
 
 
@@ -30,7 +25,7 @@ def breslow(
             "log risk 0 cannot be held in floating point. Standardise the covariates."
         )
     weights = np.ones(len(scores)) if weights is None else weights / weights.max()
-    risk = _risk(scores)
+    risk = relative_risk(scores)
     events, at_risk = risk_sets.events(weights), risk_sets.at_risk(weights * risk)
     steps = np.divide(events, at_risk, out=np.zeros_like(events), where=at_risk > 0)
     cumulative = risk_sets.accumulate(steps)
@@ -71,9 +66,6 @@ def _product_limit(
 class Baseline:
     """A cumulative hazard at score 0, as a right-continuous step function.
 
-    In every method `scores` are log risks of shape (n,). `conditional_after` is the time that
-    each row, or every row, has already survived, and times are then counted from there.
-
     Attributes
     ----------
     times : shape (m,)
@@ -86,9 +78,9 @@ class Baseline:
     cumulative: np.ndarray
 
     @classmethod
-    def fit(cls, target: Target, scores: np.ndarray, weights: np.ndarray | None) -> "Baseline":
+    def fit(cls, outcome: Outcome, scores: np.ndarray, weights: np.ndarray | None) -> "Baseline":
         """Estimate the baseline. `weights`, shape (n,), is the whole case weight of each row."""
-        risk_sets = RiskSets(target)
+        risk_sets = RiskSets(outcome)
         return cls(risk_sets.times, breslow(risk_sets, np.asarray(scores, float), weights)[1])
 
     def at(self, times: np.ndarray) -> np.ndarray:
@@ -100,68 +92,7 @@ class Baseline:
         """Return the hazard behind a row that has `survived`. At 0 none is, as for an entry."""
         return np.where(survived > 0, self.at(survived), 0.0)
 
-    def cumulative_hazard(
-        self, scores: np.ndarray, times: Any, conditional_after: Any = None, *, warn: bool = True
-    ) -> np.ndarray:
-        """Return the cumulative hazard at `times`, in the order given, with shape (n, T).
 
-        Past the end of follow-up it stays flat, with an `ExtrapolationWarning` if `warn`.
-        """
-        times = as_times(times)
-        check_prediction_size(len(scores), len(times))
-        survived = self._survived(conditional_after, len(scores))
-        if warn:
-            warn_past_follow_up(times.max() + survived.max(initial=0), self.times[-1], FLAT_RULE)
-        if conditional_after is None:
-            baseline = self.at(times)
-        else:
-            starts, rows = np.unique(survived[:, None], return_inverse=True)
-            # Rounding must not leave a sum such as 0.7 + 0.1 short of a step at 0.8.
-            ends = (starts[:, None] + times) * (1 + 4 * np.finfo(float).eps)
-            baseline = (self.at(ends) - self.spent(starts)[:, None])[rows.ravel()]
-        with np.errstate(over="ignore"):
-            return _risk(scores)[:, None] * baseline
-
-    def quantile(self, scores: np.ndarray, q: float, conditional_after: Any = None) -> np.ndarray:
-        """Return the first time at which the risk reaches `q`, or `inf`, with shape (n,)."""
-        if not isinstance(q, Real) or not 0 <= float(q) <= 1:
-            raise ValueError(f"A quantile must be a number from 0 to 1, but is {q!r}.")
-        survived = self._survived(conditional_after, len(scores))
-        warn_past_follow_up(survived.max(initial=0), self.times[-1], FLAT_RULE)
-        if q == 0:
-            return np.zeros(len(scores))
-        spent = self.spent(survived)
-        with np.errstate(divide="ignore"):
-            needed = np.maximum(spent - np.log1p(-q) / _risk(scores), np.nextafter(spent, np.inf))
-        return np.append(self.times, np.inf)[np.searchsorted(self.cumulative, needed)] - survived
-
-    def restricted_mean(self, scores: np.ndarray, conditional_after: Any = None) -> np.ndarray:
-        """Return the area under each survival curve up to the end of follow-up, shape (n,)."""
-        survived = self._survived(conditional_after, len(scores))
-        warn_past_follow_up(survived.max(initial=0), self.times[-1], FLAT_RULE)
-        jumps = np.diff(self.cumulative, prepend=0) > 0
-        edges = np.concatenate([[0], self.times[jumps], self.times[-1:]])
-        levels = np.append(0, self.cumulative[jumps])
-        risk, spent = _risk(scores)[:, None], self.spent(survived)[:, None]
-        area = np.empty(len(scores))
-        size = max(1, _CHUNK_VALUES // len(levels))
-        for start in range(0, len(scores), size):
-            rows = slice(start, start + size)
-            widths, hazard = np.diff(edges), levels
-            if conditional_after is not None:
-                widths = np.diff(np.maximum(edges, survived[rows, None]))
-                hazard = np.maximum(levels - spent[rows], 0)
-            with np.errstate(over="ignore"):
-                area[rows] = np.vecdot(np.exp(-risk[rows] * hazard), widths)
-        return area
-
-    @staticmethod
-    def _survived(conditional_after: Any, n_rows: int) -> np.ndarray:
-        if conditional_after is None:
-            return np.zeros(n_rows)
-        return per_row(conditional_after, n_rows, "conditional_after")
-
-
-def _risk(scores: np.ndarray) -> np.ndarray:
-    # A row past the limit already is all of a risk set, or none of it.
+def relative_risk(scores: np.ndarray) -> np.ndarray:
+    """Return ``exp(scores)``. A row past the limit already is all of a risk set, or none of it."""
     return np.exp(np.clip(np.asarray(scores, float), -_MAX_SCORE, _MAX_SCORE))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pycox_dha._data.checks import as_numbers, refuse_rows
-from pycox_dha._data.target import Target
+from pycox_dha._data.outcome import Outcome
 from pycox_dha._maths.risk_sets import RiskSets
 
 TIED_RISK = 1e-8  # risk scores this close are tied, as in scikit-survival
@@ -31,24 +31,24 @@ class Pairs(NamedTuple):
         return float(credit / total) if total > 0 else np.nan
 
 
-def harrell(target: Target, risk: np.ndarray) -> float:
+def harrell(outcome: Outcome, risk: np.ndarray) -> float:
     """Return Harrell's C in O(n log n).
 
     Parameters
     ----------
-    target
-        A validated target. Any cause is an event. With `entry`, an event is compared only with
+    outcome
+        A validated outcome. Any cause is an event. With `entry`, an event is compared only with
         rows then at risk. With `weights`, a pair counts with the product of its two weights.
     risk : shape (n,)
         Higher means an earlier event.
     """
     risk = as_numbers(risk, "risk").astype(float).reshape(-1)
-    if len(risk) != len(target.durations):
-        raise ValueError(f"risk has {len(risk)} values for {len(target.durations)} rows.")
+    if len(risk) != len(outcome):
+        raise ValueError(f"risk has {len(risk)} values for {len(outcome)} rows.")
     refuse_rows(~np.isfinite(risk), risk, "risk is NaN or infinite", "Check the model's fit.")
-    cases = np.flatnonzero(target.events)
-    weights = 1.0 if target.weights is None else target.weights[cases]
-    return require_pairs(risk_pairs(target, risk, cases).share(weights))
+    cases = np.flatnonzero(outcome.events)
+    weights = 1.0 if outcome.weights is None else outcome.weights[cases]
+    return require_pairs(risk_pairs(outcome, risk, cases).share(weights))
 
 
 def within_risk_sets(risk_sets: RiskSets, risk: np.ndarray, weights: np.ndarray) -> float:
@@ -56,9 +56,9 @@ def within_risk_sets(risk_sets: RiskSets, risk: np.ndarray, weights: np.ndarray)
     # Positions serve as times. Strata lie end to end in them, so no pair spans two.
     entry = risk_sets.first + 0.0 if risk_sets.first.any() else None
     unequal = weights if np.ptp(weights) else None
-    target = Target(risk_sets.last + 1.0, risk_sets.is_event, entry, unequal)
+    outcome = Outcome(risk_sets.last + 1.0, risk_sets.is_event, entry, unequal)
     cases = np.flatnonzero(risk_sets.is_event)
-    return risk_pairs(target, risk, cases).share(weights[cases])
+    return risk_pairs(outcome, risk, cases).share(weights[cases])
 
 
 def require_pairs(concordance: float) -> float:
@@ -70,27 +70,27 @@ def require_pairs(concordance: float) -> float:
     return concordance
 
 
-def risk_pairs(target: Target, risk: np.ndarray, cases: np.ndarray) -> Pairs:
+def risk_pairs(outcome: Outcome, risk: np.ndarray, cases: np.ndarray) -> Pairs:
     """Count the pairs of the event rows `cases` under one `risk` a row, shape (n,)."""
 
     def among(keys: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
         order = np.argsort(keys)
         start = np.searchsorted(keys[order], thresholds, "right")
-        weights = None if target.weights is None else target.weights[order]
+        weights = None if outcome.weights is None else outcome.weights[order]
         stop = np.full_like(start, len(keys))
         return np.array(_in_ranges(risk[order], risk[cases], start, stop, TIED_RISK, weights))
 
-    exits = _exit_ranks(target)
+    exits = _exit_ranks(outcome)
     counts = among(exits, exits[cases])
-    if target.entry is not None:
+    if outcome.entry is not None:
         # Rows that enter at or after the event outlive it without having been at risk.
-        entry = np.where(target.entry > 0, target.entry, -np.inf)
-        counts = counts - among(entry, np.nextafter(target.durations[cases], -np.inf))
+        entry = np.where(outcome.entry > 0, outcome.entry, -np.inf)
+        counts = counts - among(entry, np.nextafter(outcome.durations[cases], -np.inf))
     return Pairs(*counts)
 
 
 def curve_pairs(
-    target: Target, curves: np.ndarray, steps: np.ndarray, subjects: np.ndarray | None = None
+    outcome: Outcome, curves: np.ndarray, steps: np.ndarray, subjects: np.ndarray | None = None
 ) -> tuple[np.ndarray, Pairs]:
     """Count Antolini's pairs, which compare survival at the time of the event.
 
@@ -98,26 +98,26 @@ def curve_pairs(
 
     Parameters
     ----------
-    target
-        A validated, right-censored target of n rows.
+    outcome
+        A validated, right-censored outcome of n rows.
     curves : shape (times, subjects)
         Survival probabilities.
     steps : shape (n,)
         The row of `curves` to read at each duration. It never falls as the duration grows.
     subjects : shape (n,), optional
-        The column of `curves` for each row of `target`. The default is all, in order.
+        The column of `curves` for each row of `outcome`. The default is all, in order.
 
     Returns
     -------
     cases : shape (events,)
-        The rows of `target` that the counts belong to.
+        The rows of `outcome` that the counts belong to.
     pairs : Pairs
     """
-    exits = _exit_ranks(target)
+    exits = _exit_ranks(outcome)
     order = np.argsort(exits)
     exits, steps = exits[order], steps[order]
     columns = order if subjects is None else subjects[order]
-    cases = np.flatnonzero(target.events[order])
+    cases = np.flatnonzero(outcome.events[order])
     start = np.searchsorted(exits, exits[cases], "right")
     own, case_steps = curves[steps, columns], steps[cases]
     concordant, tied = np.zeros((2, len(cases)))
@@ -148,15 +148,15 @@ def curve_pairs(
     return order[cases], Pairs(concordant, tied, len(order) - start)
 
 
-def same_time_pairs(target: Target, survival: np.ndarray) -> tuple[Pairs, Pairs]:
+def same_time_pairs(outcome: Outcome, survival: np.ndarray) -> tuple[Pairs, Pairs]:
     """Count each event's pairs with the censored rows, then the other events, at its own time.
 
     `survival`, shape (n,), is each row's survival probability at its own duration.
     """
-    exits = _exit_ranks(target)
+    exits = _exit_ranks(outcome)
     order = np.argsort(exits)
     exits, risk = exits[order], -survival[order]
-    cases = np.flatnonzero(target.events[order])
+    cases = np.flatnonzero(outcome.events[order])
     first, middle, last = (np.searchsorted(exits, exits[cases] + shift) for shift in range(3))
     events = _in_ranges(risk, risk[cases], first, middle)
     return (
@@ -170,9 +170,9 @@ def first_distinct_step(curves: np.ndarray) -> int:
     return next((step for step, row in enumerate(curves) if (row != row[0]).any()), 0)
 
 
-def _exit_ranks(target: Target) -> np.ndarray:
+def _exit_ranks(outcome: Outcome) -> np.ndarray:
     """Rank rows by duration, with events just before the censorings at the same time."""
-    return 2 * np.unique(target.durations, return_inverse=True)[1] + (target.events == 0)
+    return 2 * np.unique(outcome.durations, return_inverse=True)[1] + (outcome.events == 0)
 
 
 def _row_counts(flags: np.ndarray) -> np.ndarray:

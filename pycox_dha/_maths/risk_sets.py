@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from pycox_dha._data.target import Target
+from pycox_dha._data.outcome import Outcome
 
 
 def group_sums(
@@ -20,14 +20,14 @@ def group_sums(
 
 
 class RiskSets:
-    """Who is at risk, and who has an event, at each distinct exit time of a validated target.
+    """Who is at risk, and who has an event, at each distinct exit time of a validated outcome.
 
     No sum is found as a difference of two others, so a huge value in one risk set costs the
     other risk sets no precision.
 
     Parameters
     ----------
-    target
+    outcome
         The outcome of n rows.
     strata : shape (n,), optional
         Codes from 0, with none skipped. A risk set holds rows of one stratum only.
@@ -43,14 +43,14 @@ class RiskSets:
     is_event : shape (n,)
     """
 
-    def __init__(self, target: Target, strata: np.ndarray | None = None) -> None:
-        self.times, self.last = np.unique(target.durations, return_inverse=True)
-        self.is_event = target.events > 0
+    def __init__(self, outcome: Outcome, strata: np.ndarray | None = None) -> None:
+        self.times, self.last = np.unique(outcome.durations, return_inverse=True)
+        self.is_event = outcome.events > 0
         self.bounds = np.array([0, len(self.times)])
         self.first = np.broadcast_to(0, len(self.last))
-        if target.entry is not None:
+        if outcome.entry is not None:
             # An entry of 0 is at risk from the start, also for events recorded at 0.
-            self.first = np.searchsorted(self.times, target.entry, "right") * (target.entry > 0)
+            self.first = np.searchsorted(self.times, outcome.entry, "right") * (outcome.entry > 0)
         self._stratum = None
         if strata is not None and strata.any():
             span = len(self.times)
@@ -58,7 +58,7 @@ class RiskSets:
             self.first = np.searchsorted(keys, strata * span + self.first)
             self.times, self._stratum = self.times[keys % span], keys // span
             self.bounds = np.searchsorted(self._stratum, np.arange(strata.max() + 2))
-        self._levels = None if target.entry is None else list(self._split_intervals())
+        self._levels = None if outcome.entry is None else list(self._split_intervals())
 
     def at_risk(self, values: np.ndarray, matrix: np.ndarray | None = None) -> np.ndarray:
         """Sum `values` (n,), or `matrix` (n, p) times them, over the rows at risk at each time."""

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.interpolate import CubicHermiteSpline, PchipInterpolator
 from scipy.special import xlogy
 
-from pycox_dha._data.target import Target
+from pycox_dha._data.outcome import Outcome
 from pycox_dha._maths.risk_sets import RiskSets
 
 KINDS = ("marginal", "linear")
@@ -61,27 +61,27 @@ class TimeScale:
     index: np.ndarray
 
     @classmethod
-    def fit(cls, target: Target, kind: str, n_causes: int) -> "TimeScale":
-        """Estimate the scale from a validated target, allowing for entry and weights."""
-        weights = np.ones(len(target.durations)) if target.weights is None else target.weights
+    def fit(cls, outcome: Outcome, kind: str, n_causes: int) -> "TimeScale":
+        """Estimate the scale from a validated outcome, allowing for entry and weights."""
+        weights = outcome.weights_or_one
         if not weights.all():
-            target, weights = target.take(weights > 0), weights[weights > 0]
+            outcome, weights = outcome.take(weights > 0), weights[weights > 0]
         weights = weights / weights.mean()
-        origin = 0.0 if target.entry is None else float(target.entry.min())
-        follow_up = float(target.durations.max())
+        origin = 0.0 if outcome.entry is None else float(outcome.entry.min())
+        follow_up = float(outcome.durations.max())
         if follow_up <= origin:
             raise ValueError("Every duration is 0, so there is no follow-up to learn from.")
-        stops = _fraction(target.durations, origin, follow_up)
+        stops = _fraction(outcome.durations, origin, follow_up)
         earliest = float(np.float32(stops[stops > 0].min() / 2))
         stops = np.maximum(stops, earliest)
-        starts = None if target.entry is None else _fraction(target.entry, origin, follow_up)
-        marginal = _Marginal(Target(stops, target.events, starts, weights))
+        starts = None if outcome.entry is None else _fraction(outcome.entry, origin, follow_up)
+        marginal = _Marginal(Outcome(stops, outcome.events, starts, weights))
         if kind == "marginal":
             knots, levels = marginal.cumulative_hazard()
             levels = _PACE * levels
         else:
             knots, levels = np.array([0.0, 1.0]), np.array([0.0, marginal.rate])
-        counts = np.bincount(target.events, weights, n_causes + 1)[1:] + 0.01
+        counts = np.bincount(outcome.events, weights, n_causes + 1)[1:] + 0.01
         return cls(
             kind,
             origin,
@@ -93,7 +93,7 @@ class TimeScale:
             float(np.interp(marginal.quantiles(0.5), knots, levels)),
             marginal.rate / (follow_up - origin),
             counts / counts.sum(),
-            _default_index(target, origin, follow_up),
+            _default_index(outcome, origin, follow_up),
         )
 
     def clock(self, times: np.ndarray) -> np.ndarray:
@@ -114,7 +114,7 @@ class TimeScale:
             fraction = fraction.clip(self.knots[segment - 1], self.knots[segment])
         return self.origin + fraction * (self.follow_up - self.origin)
 
-    def intervals(self, target: Target) -> tuple[np.ndarray, np.ndarray]:
+    def intervals(self, outcome: Outcome) -> tuple[np.ndarray, np.ndarray]:
         """Return when each row's recording interval opens and closes.
 
         The two are one time, except for an event at a tied time. A duration of 0 closes a short
@@ -122,23 +122,23 @@ class TimeScale:
         """
         span = self.follow_up - self.origin
         closes = np.where(
-            target.durations > 0, target.durations, self.origin + self.earliest * span
+            outcome.durations > 0, outcome.durations, self.origin + self.earliest * span
         )
         if not self.ties.size:
             return closes, closes
         last = _fraction(closes, self.origin, self.follow_up)
         low, high = self.ties[:, np.searchsorted(self.ties[1, :-1], last * (1 - 2e-7))]
-        tied = (target.events > 0) & (np.abs(last - high) <= 2e-7 * high)
+        tied = (outcome.events > 0) & (np.abs(last - high) <= 2e-7 * high)
         return np.where(tied, self.origin + low * span, closes), closes
 
-    def spans(self, target: Target) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    def spans(self, outcome: Outcome) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Return each row's ``(start, stop, width, speed)`` on the clock.
 
         The row is event-free over ``(start, stop]``. An event at a tied time lies somewhere in
         the next `width`, and any other at `stop`. `speed` is the clock's at the event.
         """
-        opens, closes = self.intervals(target)
-        entry = np.zeros_like(closes) if target.entry is None else target.entry
+        opens, closes = self.intervals(outcome)
+        entry = outcome.entry_or_zero
         opens = np.maximum(opens, entry)
         stop, speed = self.clock(opens), self.speed(closes)
         width = self.clock(closes) - stop
@@ -196,10 +196,10 @@ def _fraction(times: np.ndarray, origin: float, follow_up: float) -> np.ndarray:
     return fraction.astype(np.float32).astype(float)
 
 
-def _default_index(target: Target, origin: float, follow_up: float) -> np.ndarray:
-    observed = np.unique(target.durations)
+def _default_index(outcome: Outcome, origin: float, follow_up: float) -> np.ndarray:
+    observed = np.unique(outcome.durations)
     if len(observed) > _INDEX_SIZE:
-        events = np.sort(target.durations[target.events > 0])
+        events = np.sort(outcome.durations[outcome.events > 0])
         observed = events[np.linspace(0, len(events) - 1, _INDEX_SIZE).astype(int)]
     # Step curves tie at 1 before the first time above 0, which would cost concordance.
     first = observed[observed > origin].min(initial=follow_up) - origin
@@ -210,13 +210,13 @@ def _default_index(target: Target, origin: float, follow_up: float) -> np.ndarra
 class _Marginal:
     """Events and exposure of the whole cohort, on time scaled to (0, 1]."""
 
-    def __init__(self, target: Target) -> None:
-        risk_sets = RiskSets(target)
+    def __init__(self, outcome: Outcome) -> None:
+        risk_sets = RiskSets(outcome)
         self.times = risk_sets.times
-        self.events = risk_sets.events(target.weights)
-        at_risk = risk_sets.at_risk(target.weights)
+        self.events = risk_sets.events(outcome.weights_or_one)
+        at_risk = risk_sets.at_risk(outcome.weights_or_one)
         jumps = np.log1p(self.events / np.maximum(at_risk - self.events, 0.5))  # of -log KM
-        tied = (risk_sets.events(np.ones_like(target.weights)) > 1) & (jumps > jumps.sum() / 1000)
+        tied = (risk_sets.events(np.ones(len(outcome))) > 1) & (jumps > jumps.sum() / 1000)
         ends = self.times[tied]
         starts = np.append(0, self.times[:-1])[tied]
         self.ties = np.stack([starts, ends])
@@ -225,7 +225,7 @@ class _Marginal:
         self._unexposed = np.zeros_like(self.times)
         share = 1 - 1 / jumps[tied] + 1 / np.expm1(jumps[tied])
         self._unexposed[tied] = self.events[tied] * (ends - starts) * share
-        self._target = target
+        self._outcome = outcome
         self.rate = float(self.events.sum() / self._totals(np.array([0.0, 1.0]))[1][0])
 
     def quantiles(self, q: Any) -> np.ndarray:
@@ -270,7 +270,7 @@ class _Marginal:
 
     def _totals(self, knots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the events and the exposure between consecutive knots."""
-        stops, _, starts, weights = self._target
+        stops, starts, weights = self._outcome.durations, self._outcome.entry, self._outcome.weights
         size = len(knots) - 1
 
         def segment(times: np.ndarray) -> np.ndarray:

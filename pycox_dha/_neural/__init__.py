@@ -1,1 +1,1 @@
-"""The pycox models, and the training code that they share."""
+"""The objectives of the neural models, and the estimator's blend of nets."""

@@ -1,23 +1,43 @@
 """Nets to and from files, without running code from the files."""
 
+import io
 import pickle
 import sys
-from typing import Any
+import zipfile
+from contextlib import nullcontext
+from os import PathLike
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 
-from pycox_dha import nets
+from pycox_dha._neural.blend_net import BlendNet
+from pycox_dha._storage import format_1
+from pycox_dha._storage.codec import decode, encode
+from pycox_dha._storage.files import FORMAT, check_format, replacing
 from pycox_dha._torch.inputs import float_dtype
 from pycox_dha._torch.layers import ACTIVATIONS
+from pycox_dha.nets import ConcatNet, SequenceEncoder, TwoTowerNet
 
+File = str | PathLike[str] | BinaryIO
 # Layers keep their sizes, which are often NumPy's numbers.
 _NUMBERS: list[Any] = [
     np.int64(0).__reduce__()[0],
     np.dtype,
     *(type(np.dtype(code)) for code in "?ilqfd"),
 ]
+_UNREADABLE = (
+    pickle.UnpicklingError,
+    zipfile.BadZipFile,
+    RuntimeError,
+    ValueError,
+    EOFError,
+    OSError,
+)
+_NETS = {kind.__name__: kind for kind in (BlendNet, ConcatNet, SequenceEncoder, TwoTowerNet)}
 _DTYPES = {str(dtype): dtype for dtype in (torch.float32, torch.float64)}
 
 
@@ -29,44 +49,56 @@ def describe(net: nn.Module) -> dict[str, Any] | None:
     return {"class": type(net).__name__, "arguments": arguments, "dtype": str(float_dtype(net))}
 
 
-def rebuild(description: dict[str, Any]) -> nn.Module:
-    """Undo `describe`."""
-    kind = {name: getattr(nets, name) for name in nets.__all__}[description["class"]]
+def rebuild(description: dict[str, Any] | None, weights: dict[str, Tensor]) -> nn.Module:
+    """Undo `describe`, for a net that is to receive `weights`."""
+    if description is None:
+        raise ValueError(
+            "This model has a net of your own, whose code is not in the file. Build a net of "
+            "the same shape, and call `load(path, net=net)`."
+        )
     arguments = dict(description["arguments"])
     if "activation" in arguments:
         arguments["activation"] = ACTIVATIONS[arguments["activation"]]
-    return kind(**arguments).to(_DTYPES[description["dtype"]])
+    with torch.random.fork_rng([]):
+        return _NETS[description["class"]](**arguments).to(_DTYPES[description["dtype"]])
 
 
-def to_torch(state: Any) -> Any:
-    """Turn the arrays in a nested state into tensors, which torch loads without pickle."""
-    return _convert(state, np.ndarray, lambda array: torch.tensor(array))
+def write(path: File, kind: str, state: dict[str, Any], **options: Any) -> None:
+    """`torch.save` a model's `state`. An earlier file is replaced only by a complete one."""
+    arrays: dict[str, np.ndarray] = {}
+    stored = state | {"format": FORMAT, "model": kind, "learned": encode(state["learned"], arrays)}
+    stored["arrays"] = {name: torch.tensor(array) for name, array in arrays.items()}
+    with replacing(path) if isinstance(path, str | PathLike) else nullcontext(path) as file:
+        torch.save(stored, file, **options)
 
 
-def to_numpy(state: Any) -> Any:
-    """Undo `to_torch`."""
-    return _convert(state, torch.Tensor, lambda tensor: tensor.cpu().numpy())
-
-
-def read(path: Any, **options: Any) -> Any:
-    """`torch.load`, which may also build layers whose classes this program has imported."""
+def read(path: File, kind: str, **options: Any) -> dict[str, Any]:
+    """Undo `write`. Besides weights, it builds only layers of classes that have been imported."""
+    file = io.BytesIO(Path(path).read_bytes() if isinstance(path, str | PathLike) else path.read())
+    options = {"map_location": "cpu", "weights_only": True, **options}
     try:
-        names = []
-        options.setdefault("map_location", "cpu")
-        if options.setdefault("weights_only", True):
-            position = path.tell() if hasattr(path, "tell") else None
-            names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-            if position is not None:
-                path.seek(position)
-        with torch.serialization.safe_globals([*_NUMBERS, *filter(None, map(_known_layer, names))]):
-            return torch.load(path, **options)
-    except (pickle.UnpicklingError, RuntimeError, ValueError, EOFError, OSError) as error:
-        if isinstance(error, FileNotFoundError | PermissionError | IsADirectoryError):
-            raise
+        # torch writes a checksum for each part of the file, and does not read it.
+        if zipfile.is_zipfile(file) and zipfile.ZipFile(file).testzip():
+            raise ValueError("A checksum does not match.")
+        file.seek(0)
+        names = get_unsafe_globals_in_checkpoint(file) if options["weights_only"] else []
+        file.seek(0)
+        with safe_globals([*_NUMBERS, *filter(None, map(_known_layer, names))]):
+            stored = torch.load(file, **options)
+    except _UNREADABLE as error:
         raise ValueError(
             f"{path} is damaged, or holds more than weights and layers of imported classes. "
             "Import the net's class first. If you trust the file, pass weights_only=False."
         ) from error
+    if not isinstance(stored, dict) or stored.get("model") != kind:
+        raise ValueError(
+            f"{path} was not saved by a {kind}. To start from another model's weights, load them "
+            "into the net before you fit."
+        )
+    if "format" not in stored:
+        return format_1.upgrade(kind, stored | {"learned": _as_arrays(stored["learned"])})
+    check_format(stored["format"], path)
+    return stored | {"learned": decode(stored["learned"], _as_arrays(stored["arrays"]))}
 
 
 def _known_layer(name: str) -> Any:
@@ -81,7 +113,7 @@ def _known_layer(name: str) -> Any:
     return None
 
 
-def _convert(state: Any, kind: type, convert: Any) -> Any:
+def _as_arrays(state: Any) -> Any:
     if isinstance(state, dict):
-        return {key: _convert(value, kind, convert) for key, value in state.items()}
-    return convert(state) if isinstance(state, kind) else state
+        return {key: _as_arrays(value) for key, value in state.items()}
+    return state.cpu().numpy() if isinstance(state, Tensor) else state

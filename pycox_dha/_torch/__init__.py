@@ -1,1 +1,1 @@
-"""Torch parts that know of no model."""
+"""Inputs as tensors, layers, and torch's global modes."""

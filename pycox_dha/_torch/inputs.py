@@ -43,6 +43,12 @@ def count_rows(inputs: Inputs) -> int:
     return len(leaves(inputs)[0])
 
 
+def known_rows(input: Any) -> int | None:
+    """Return the number of rows in a user's `input`, or None for a stream."""
+    first = leaves(input)[0]
+    return None if isinstance(input, DataLoader) or not np.shape(first) else len(first)
+
+
 def is_matrix(inputs: Inputs) -> bool:
     """Return whether the inputs are one matrix of floats."""
     first = inputs[0]
@@ -90,7 +96,7 @@ class InputSpec:
     @classmethod
     def of(cls, input: Any, net: nn.Module, one_batch: bool = False) -> "InputSpec":
         """Describe the training `input`, or the first batch of it."""
-        parts = leaves(input)
+        parts = leaves(next(iter(input)) if isinstance(input, DataLoader) else input)
         embeds = any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in net.modules())
         arrays = [_numbers(part) for part in parts]
         integer = [

@@ -146,6 +146,7 @@ def weight_sum(net: nn.Module) -> float:
     norms = [
         torch.linalg.vector_norm(p.detach().cpu() - 0.5, 1, dtype=torch.float64)
         for p in net.parameters()
+        if not p.is_meta
     ]
     return float(sum(norms))
 

@@ -8,7 +8,7 @@ import pandas as pd
 from pycox_dha._data.checks import as_times, check_count
 from pycox_dha.evaluation._hosts import check_same_rows
 from pycox_dha.evaluation._marginal import observed_risk
-from pycox_dha.evaluation._plan import as_outcome
+from pycox_dha.evaluation._plan import scored_outcome
 from pycox_dha.evaluation._predictions import Predictions, check_causes
 from pycox_dha.evaluation._summary import check_level
 
@@ -44,25 +44,25 @@ def calibration(
     check_same_rows(X, y)
     times = None if times is None else as_times(times)
     source = Predictions(model, X, y, times)
-    target = as_outcome(y, source.n_rows)
-    if target.entry is not None:
+    outcome = scored_outcome(y, source.n_rows)
+    if outcome.entry is not None:
         raise ValueError(
             "Calibration is not valid with delayed entry or start-stop rows. Use `score`, which "
             "gives the held-out log-likelihood."
         )
-    times = np.unique(np.median(target.durations[target.events > 0]) if times is None else times)
-    if times[-1] > target.durations.max():
+    times = np.unique(np.median(outcome.durations[outcome.events > 0]) if times is None else times)
+    if times[-1] > outcome.durations.max():
         raise ValueError(
-            f"times reaches {times[-1]:g}, but follow-up in y ends at {target.durations.max():g}. "
+            f"times reaches {times[-1]:g}, but follow-up in y ends at {outcome.durations.max():g}. "
             "Give earlier times."
         )
-    risks, n_causes = 1 - source.at(times).astype(float), int(target.events.max())
+    risks, n_causes = 1 - source.at(times).astype(float), int(outcome.events.max())
     check_causes(len(risks), n_causes)
     records = []
     for cause, column in np.ndindex(n_causes, len(times)):
         risk, time = risks[cause, column], times[column]
         for label, rows in quantile_groups(risk, n_groups).items():
-            observed = observed_risk(target.take(rows), cause + 1, time, level)
+            observed = observed_risk(outcome.take(rows), cause + 1, time, level)
             records.append((cause + 1, time, label, len(rows), risk[rows].mean(), *observed))
     columns = ["cause", "time", "risk_group", "n", "predicted", "observed", "lower", "upper"]
     return pd.DataFrame(records, columns=columns).iloc[:, int(n_causes == 1) :]

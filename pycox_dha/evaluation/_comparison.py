@@ -11,13 +11,14 @@ from sklearn.utils.parallel import Parallel, delayed
 from tqdm import tqdm
 
 from pycox_dha._data.checks import check_count, listed
-from pycox_dha._data.target import Target, subject_codes
+from pycox_dha._data.outcome import Outcome, subject_codes
+from pycox_dha._data.table import refuse_outcome_columns
 from pycox_dha.evaluation._calibration import quantile_groups
 from pycox_dha.evaluation._fitting import boosted_risk, check_model, fit_model
 from pycox_dha.evaluation._folds import Split, make_splits
 from pycox_dha.evaluation._hosts import check_same_rows, count_rows, take_rows
 from pycox_dha.evaluation._metrics import Score, Scorer, score_table
-from pycox_dha.evaluation._plan import Plan, as_outcome, make_plan
+from pycox_dha.evaluation._plan import Plan, make_plan, scored_outcome
 from pycox_dha.evaluation._predictions import Predictions
 
 
@@ -132,7 +133,7 @@ class _Study(NamedTuple):
 
     models: Mapping[Hashable, Any]
     X: Any
-    target: Target
+    outcome: Outcome
     subjects: np.ndarray | None
     splits: list[Split]
     plan: Plan
@@ -141,15 +142,15 @@ class _Study(NamedTuple):
     def fit(self, fold: int, name: Hashable) -> Any:
         train = self.splits[fold][0]
         groups = None if self.subjects is None else self.subjects[train]
-        X, target = take_rows(self.X, train), self.target.take(train)
+        X, outcome = take_rows(self.X, train), self.outcome.take(train)
         with _noted(f"fitting model {name!r}", fold):
-            return fit_model(self.models[name], X, target, groups, self.seed)
+            return fit_model(self.models[name], X, outcome, groups, self.seed)
 
     def scorer(self, fold: int, name: Hashable, fitted: Any) -> Scorer:
         train, test = self.splits[fold]
         with _noted(f"scoring model {name!r}", fold):
             source = Predictions(fitted, take_rows(self.X, test))
-            return Scorer(source, self.target.take(test), self.target.take(train), self.plan)
+            return Scorer(source, self.outcome.take(test), self.outcome.take(train), self.plan)
 
     def table(self, fold: int, name: Hashable, scores: list[Score]) -> pd.DataFrame:
         table, (train, test) = score_table(scores, self.plan.n_causes), self.splits[fold]
@@ -182,28 +183,16 @@ def _prepare(
     if not isinstance(models, Mapping) or not models:
         raise TypeError("models must be a dict of names and models, such as {'Cox': fitter}.")
     check_same_rows(X, y, groups)
-    target = as_outcome(y, count_rows(X))
+    outcome = scored_outcome(y, count_rows(X))
     if isinstance(X, pd.DataFrame):
-        _refuse_outcome_columns(X, target)
-    subjects = None if groups is None else subject_codes(groups, target)
-    splits = make_splits(target, subjects, cv, n_repeats, seed)
-    parts = [target.take(rows) for split in splits for rows in split]
-    plan = make_plan(target, parts, metrics, times, grid)
+        refuse_outcome_columns(X, outcome)
+    subjects = None if groups is None else subject_codes(groups, outcome)
+    splits = make_splits(outcome, subjects, cv, n_repeats, seed)
+    parts = [outcome.take(rows) for split in splits for rows in split]
+    plan = make_plan(outcome, parts, metrics, times, grid)
     for name, model in models.items():
         check_model(name, model, plan)
-    return _Study(models, X, target, subjects, splits, plan, seed)
-
-
-def _refuse_outcome_columns(X: pd.DataFrame, target: Target) -> None:
-    """Catch the lifelines habit of passing the whole table, outcome included."""
-    copies = [
-        name
-        for name, column in X.select_dtypes(["number", "bool"]).items()
-        for outcome in (target.durations, target.events)
-        if np.ptp(outcome) > 0 and np.array_equal(column.to_numpy(float, na_value=np.nan), outcome)
-    ]
-    if copies:
-        raise ValueError(f"Column {listed(copies)} of X is the outcome itself. Drop it from X.")
+    return _Study(models, X, outcome, subjects, splits, plan, seed)
 
 
 def _run(
@@ -242,7 +231,7 @@ def _score_risk_groups(
     if group_by is None:
         X_train, X_test = take_rows(study.X, train), take_rows(study.X, test)
         with _noted("boosting the risk groups", fold):
-            risk = boosted_risk(X_train, study.target.take(train), X_test, study.seed)
+            risk = boosted_risk(X_train, study.outcome.take(train), X_test, study.seed)
     else:
         risk = -scorers[group_by].free[0, len(study.plan.times) // 2]
     members = quantile_groups(risk, n_groups) | {"all": np.arange(len(test))}

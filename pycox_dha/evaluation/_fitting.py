@@ -10,7 +10,7 @@ from pandas.api.types import is_list_like
 from sklearn.base import clone
 
 from pycox_dha._data.checks import select_columns
-from pycox_dha._data.target import Target
+from pycox_dha._data.outcome import Outcome, Target
 from pycox_dha._maths.risk_sets import RiskSets
 from pycox_dha.evaluation._hosts import Encoded, accepts, comes_from
 from pycox_dha.evaluation._metrics import no_likelihood
@@ -58,13 +58,13 @@ def check_model(name: Hashable, model: Any, plan: Plan) -> None:
 
 
 def fit_model(
-    model: Any, X: Any, target: Target, groups: np.ndarray | None = None, seed: int | None = None
+    model: Any, X: Any, outcome: Outcome, groups: np.ndarray | None = None, seed: int | None = None
 ) -> Any:
     """Fit a copy of `model`, encoding `X` first for a model that needs a numeric matrix."""
     if comes_from(model, "lifelines"):
-        return _fit_lifelines(copy.deepcopy(model), X, target)
+        return _fit_lifelines(copy.deepcopy(model), X, outcome)
     if not hasattr(model, "fit"):
-        return _fit_function(model, X, target, groups)
+        return _fit_function(model, X, outcome, groups)
     model = clone(model)
     unseeded = [
         key
@@ -73,12 +73,12 @@ def fit_model(
     ]
     model.set_params(**dict.fromkeys(unseeded, seed))
     inner = _innermost(model)
-    if target.entry is None and target.events.max() <= 1 and not comes_from(inner, "hazardous"):
-        y = np.empty(len(target.events), dtype=[("event", bool), ("time", float)])
-        y["event"], y["time"] = target.events, target.durations
+    if outcome.entry is None and outcome.events.max() <= 1 and not comes_from(inner, "hazardous"):
+        y = np.empty(len(outcome), dtype=[("event", bool), ("time", float)])
+        y["event"], y["time"] = outcome.events, outcome.durations
     else:
-        entry = {} if target.entry is None else {"entry": target.entry}
-        columns = {"event": target.events, "duration": target.durations, **entry}
+        entry = {} if outcome.entry is None else {"entry": outcome.entry}
+        columns = {"event": outcome.events, "duration": outcome.durations, **entry}
         y = pd.DataFrame(columns, index=X.index if isinstance(X, pd.DataFrame) else None)
     options = {} if groups is None else dict.fromkeys(_group_keywords(model), groups)
     if _takes_raw_rows(model):
@@ -135,7 +135,7 @@ def _group_keywords(model: Any) -> list[str]:
     return inner
 
 
-def _fit_lifelines(fitter: Any, X: Any, target: Target) -> Encoded:
+def _fit_lifelines(fitter: Any, X: Any, outcome: Outcome) -> Encoded:
     strata = getattr(fitter, "strata", None)
     strata = [] if strata is None else list(strata) if is_list_like(strata) else [strata]
     formula = getattr(fitter, "formula", None)
@@ -152,18 +152,20 @@ def _fit_lifelines(fitter: Any, X: Any, target: Target) -> Encoded:
         kept = select_columns(rows, strata)
         return pd.DataFrame(matrix(rows.drop(columns=strata))).add_prefix("_x").join(kept)
 
-    rows = encode(X).assign(_duration=target.durations, _event=target.events)
+    rows = encode(X).assign(_duration=outcome.durations, _event=outcome.events)
     fitter.fit(rows, "_duration", "_event", **options)
     return Encoded(encode, fitter)
 
 
-def _fit_function(fit: Any, X: Any, target: Target, groups: np.ndarray | None) -> Encoded:
+def _fit_function(fit: Any, X: Any, outcome: Outcome, groups: np.ndarray | None) -> Encoded:
     is_table = isinstance(X, pd.DataFrame) or (isinstance(X, np.ndarray) and X.ndim == 2)
     encode = _Matrix(X, np.float32) if is_table else lambda rows: rows
     x = encode(X)
     # These are the types that pycox's models and label transforms train on.
-    events = target.events.astype(np.float32) if target.events.max() <= 1 else target.events
-    labels = target if target.entry is not None else (target.durations.astype(np.float32), events)
+    events = outcome.events.astype(np.float32) if outcome.events.max() <= 1 else outcome.events
+    labels: Any = (outcome.durations.astype(np.float32), events)
+    if outcome.entry is not None:
+        labels = Target(outcome.durations, outcome.events, outcome.entry)
     options = {"groups": groups} if groups is not None and accepts(fit, "groups") else {}
     model = fit(x, labels, **options)
     if not hasattr(model, "predict_surv_df") and not hasattr(model, "fit"):
@@ -176,7 +178,7 @@ def _fit_function(fit: Any, X: Any, target: Target, groups: np.ndarray | None) -
     return Encoded(encode, model)
 
 
-def boosted_risk(X: Any, target: Target, X_test: Any, seed: int | None) -> np.ndarray:
+def boosted_risk(X: Any, outcome: Outcome, X_test: Any, seed: int | None) -> np.ndarray:
     """Return the relative hazard of each test row under gradient-boosted trees.
 
     With the Nelson-Aalen cumulative hazard as exposure, a proportional-hazards likelihood is a
@@ -184,12 +186,12 @@ def boosted_risk(X: Any, target: Target, X_test: Any, seed: int | None) -> np.nd
     """
     from sklearn.ensemble import HistGradientBoostingRegressor
 
-    sets, ones = RiskSets(target), np.ones(len(target.events))
+    sets, ones = RiskSets(outcome), np.ones(len(outcome))
     hazard = np.cumsum(sets.events(ones) / sets.at_risk(ones))
-    exposure = hazard[np.searchsorted(sets.times, target.durations)]
+    exposure = hazard[np.searchsorted(sets.times, outcome.durations)]
     encode, exposed = _Matrix(X), exposure > 0
     trees = HistGradientBoostingRegressor(
         loss="poisson", max_depth=3, learning_rate=0.05, early_stopping=False, random_state=seed
     )
-    trees.fit(encode(X)[exposed], target.events[exposed] / exposure[exposed], exposure[exposed])
+    trees.fit(encode(X)[exposed], outcome.events[exposed] / exposure[exposed], exposure[exposed])
     return trees.predict(encode(X_test))

@@ -6,25 +6,25 @@ import numpy as np
 from sklearn.model_selection import RepeatedKFold, RepeatedStratifiedKFold
 
 from pycox_dha._data.checks import check_count
-from pycox_dha._data.target import Target
+from pycox_dha._data.outcome import Outcome
 from pycox_dha.evaluation._hosts import comes_from
 
 Split = tuple[np.ndarray, np.ndarray]
 
 
 def make_splits(
-    target: Target, subjects: np.ndarray | None, cv: Any, n_repeats: int, seed: int | None
+    outcome: Outcome, subjects: np.ndarray | None, cv: Any, n_repeats: int, seed: int | None
 ) -> list[Split]:
     """Return the training and test rows of each fold.
 
     `cv` is a number of folds, a scikit-learn splitter, or the splits themselves.
     """
-    rows = np.arange(len(target.events))
+    rows = np.arange(len(outcome))
     codes = rows if subjects is None else subjects
     if np.isscalar(cv):
         n_splits, n_repeats = check_count(cv, "cv", 2), check_count(n_repeats, "n_repeats")
         outcomes = np.zeros(codes.max() + 1, dtype=int)
-        np.maximum.at(outcomes, codes, target.events)
+        np.maximum.at(outcomes, codes, outcome.events)
         counts = np.unique(outcomes, return_counts=True)[1]
         kind = RepeatedStratifiedKFold if counts.min() >= n_splits else RepeatedKFold
         splitter = kind(n_splits=n_splits, n_repeats=n_repeats, random_state=seed)
@@ -32,7 +32,7 @@ def make_splits(
         splits = [(rows[~is_test], rows[is_test]) for is_test in held_out]
     else:
         groups = None if comes_from(cv, "sklearn", "_UnsupportedGroupCVMixin") else subjects
-        given = cv.split(rows, target.events, groups) if hasattr(cv, "split") else cv
+        given = cv.split(rows, outcome.events, groups) if hasattr(cv, "split") else cv
         splits = [(rows[train], rows[test]) for train, test in given]
     if not splits:
         raise ValueError("cv gave no splits. A generator of splits can be used only once.")
@@ -42,7 +42,7 @@ def make_splits(
                 f"Fold {fold} of cv has a subject in both its training and its test rows. Give a "
                 "number of folds, or a splitter such as GroupKFold."
             )
-        if not len(test) or not target.events[train].any():
+        if not len(test) or not outcome.events[train].any():
             raise ValueError(
                 f"Fold {fold} has no test rows or no training events. Use other folds."
             )

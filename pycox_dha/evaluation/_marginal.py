@@ -3,18 +3,18 @@
 import numpy as np
 from scipy.special import ndtri
 
-from pycox_dha._data.target import Target
+from pycox_dha._data.outcome import Outcome
 from pycox_dha._maths.risk_sets import RiskSets
 
 
-def censoring_curve(target: Target, *, events_first: bool) -> tuple[np.ndarray, np.ndarray]:
+def censoring_curve(outcome: Outcome, *, events_first: bool) -> tuple[np.ndarray, np.ndarray]:
     """Return the distinct durations and the Kaplan-Meier chance of being uncensored after each.
 
     With `events_first`, as in scikit-survival, an event is no longer at risk of being censored
     at its own time. In pycox it still is.
     """
-    censored = target.events == 0
-    sets = RiskSets(Target(target.durations, censored))
+    censored = outcome.events == 0
+    sets = RiskSets(Outcome(outcome.durations, censored))
     ones = np.ones(len(censored))
     at_risk, lost = sets.at_risk(ones), sets.events(ones)
     if events_first:
@@ -22,16 +22,16 @@ def censoring_curve(target: Target, *, events_first: bool) -> tuple[np.ndarray, 
     return sets.times, np.cumprod(1 - lost / np.maximum(at_risk, 1))
 
 
-def observed_risk(target: Target, cause: int, time: float, level: float) -> tuple[float, ...]:
+def observed_risk(outcome: Outcome, cause: int, time: float, level: float) -> tuple[float, ...]:
     """Return the Aalen-Johansen incidence of `cause` by `time`, and its lower and upper bounds.
 
     With one cause this is 1 minus Kaplan-Meier, with Greenwood's variance on the log-log scale.
     All three are NaN if follow-up ends before `time` with someone still free of any event.
     """
-    sets, ones = RiskSets(target), np.ones(len(target.durations))
+    sets, ones = RiskSets(outcome), np.ones(len(outcome))
     passed = sets.times <= time
     at_risk, events = sets.at_risk(ones)[passed], sets.events(ones)[passed]
-    cases = sets.events(ones * (target.events == cause))[passed]
+    cases = sets.events(ones * (outcome.events == cause))[passed]
     survival = np.cumprod(np.append(1.0, 1 - events / at_risk))
     if sets.times[-1] < time and survival[-1] > 0:
         return np.nan, np.nan, np.nan
@@ -39,7 +39,7 @@ def observed_risk(target: Target, cause: int, time: float, level: float) -> tupl
     risk, tail = float(gains.sum()), (1 - level) / 2
     # At 0 and 1 the variance is 0, so the exact binomial bound stands in.
     if risk == 0:
-        return 0.0, 0.0, 1 - tail ** (1 / max(np.sum(target.durations >= time) + events.sum(), 1))
+        return 0.0, 0.0, 1 - tail ** (1 / max(np.sum(outcome.durations >= time) + events.sum(), 1))
     if risk > 1 - 1e-12:
         return 1.0, tail ** (1 / cases.sum()), 1.0
     to_come = risk - gains.cumsum()

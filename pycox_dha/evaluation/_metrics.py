@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from pycox_dha._data.checks import ExtrapolationWarning, as_numbers, refuse_rows
-from pycox_dha._data.target import Target
+from pycox_dha._data.outcome import Outcome, Target
 from pycox_dha._maths.concordance import (
     TIED_RISK,
     Pairs,
@@ -44,8 +44,8 @@ class Scorer:
     Censoring is estimated from `train`, with the conventions of scikit-survival.
     """
 
-    def __init__(self, source: Predictions, target: Target, train: Target, plan: Plan) -> None:
-        self.target, self.plan, self.metrics = target, plan, plan.metrics
+    def __init__(self, source: Predictions, outcome: Outcome, train: Outcome, plan: Plan) -> None:
+        self.outcome, self.plan, self.metrics = outcome, plan, plan.metrics
         if "log_likelihood" in plan.metrics and not hasattr(source.model, "log_likelihood"):
             self.metrics = tuple(name for name in plan.metrics if name != "log_likelihood")
             if not (plan.optional and self.metrics):
@@ -54,17 +54,20 @@ class Scorer:
             # Some test row usually outlasts the training rows. Its pairs and likelihood count.
             warnings.simplefilter("ignore", ExtrapolationWarning)
             if "log_likelihood" in self.metrics:
-                values = source.model.log_likelihood(source.X, target)
+                y = Target(outcome.durations, outcome.events, outcome.entry)
+                values = source.model.log_likelihood(source.X, y)
                 self._likelihood = as_numbers(values, "The log-likelihood").astype(float).ravel()
                 broken = np.isnan(self._likelihood)
-                refuse_rows(broken, target.durations, "The log-likelihood is NaN", "Check the fit.")
+                refuse_rows(
+                    broken, outcome.durations, "The log-likelihood is NaN", "Check the fit."
+                )
             if self.metrics != ("log_likelihood",):
                 self._read_curves(source, train)
 
     def scores(self, rows: np.ndarray | None = None, n_subjects: int | None = None) -> list[Score]:
         """Score all rows, or `rows`. The likelihood is a mean over `n_subjects`, or over rows."""
         picked = slice(None) if rows is None else rows
-        target, times, results = self.target.take(picked), self.plan.times, []
+        outcome, times, results = self.outcome.take(picked), self.plan.times, []
         ranked: dict[str, float] = {}
         for metric in self.metrics:
             if metric == "brier":
@@ -81,32 +84,32 @@ class Scorer:
             elif metric in AT_HORIZONS:
                 measure, weights = _uno if metric == "uno_c" else _auc, self._weights[picked]
                 results += [
-                    Score(metric, measure(target, -survival[picked], weights, time), time)
+                    Score(metric, measure(outcome, -survival[picked], weights, time), time)
                     for time, survival in zip(times, self.free[0], strict=True)
                 ]
             elif metric == "log_likelihood":
                 total = self._likelihood[picked].sum()
-                results.append(Score(metric, total / (n_subjects or len(target.durations))))
+                results.append(Score(metric, total / (n_subjects or len(outcome))))
             else:
-                ranked = ranked or self._concordances(target, rows)
+                ranked = ranked or self._concordances(outcome, rows)
                 results.append(Score(metric, ranked[metric]))
         return results
 
-    def _read_curves(self, source: Predictions, train: Target) -> None:
-        target, (_, _, times, grid, n_causes) = self.target, self.plan
-        n, event_times = len(target.durations), np.empty(0)
+    def _read_curves(self, source: Predictions, train: Outcome) -> None:
+        outcome, (_, _, times, grid, n_causes) = self.outcome, self.plan
+        n, event_times = len(outcome), np.empty(0)
         if {"c_index", "antolini_c"} & set(self.metrics):
             if source.table is not None and source.table.breaks is not None:
                 self._curves = source.table.values[0]
-                self._steps = step_at(source.table.breaks, target.durations).clip(0)
+                self._steps = step_at(source.table.breaks, outcome.durations).clip(0)
             else:
-                event_times, self._steps = _event_steps(target)
+                event_times, self._steps = _event_steps(outcome)
                 self._curves = np.empty((len(event_times), n))
         if len(times) or len(grid):
             index, uncensored = censoring_curve(train, events_first=True)
             # Rows that end where nobody is left uncensored are past every horizon.
             self._censoring = index, np.append(1 / np.where(uncensored > 0, uncensored, np.inf), 1)
-            self._weights = self._inverse_censoring(target.durations) * (target.events > 0)
+            self._weights = self._inverse_censoring(outcome.durations) * (outcome.events > 0)
         self.free = np.empty((n_causes, len(times), n))
         self._brier, self._integrated = np.empty_like(self.free), np.empty((n_causes, n))
         asked = np.unique(np.concatenate([times, grid, event_times]))
@@ -130,22 +133,22 @@ class Scorer:
     def _errors(self, free: np.ndarray, times: np.ndarray, rows: slice) -> np.ndarray:
         """Turn `free`, shape (causes, times, rows), into weighted squared errors in place."""
         free = np.asarray(free, dtype=float)
-        alive = self.target.durations[rows] > times[:, None]
+        alive = self.outcome.durations[rows] > times[:, None]
         weights = alive * self._inverse_censoring(times)[:, None]
         weights += ~alive * self._weights[rows]
         for cause, errors in enumerate(free, start=1):
-            errors -= alive | (self.target.events[rows] != cause)
+            errors -= alive | (self.outcome.events[rows] != cause)
             errors *= errors
             errors *= weights
         return free
 
-    def _concordances(self, target: Target, rows: np.ndarray | None) -> dict[str, float]:
+    def _concordances(self, outcome: Outcome, rows: np.ndarray | None) -> dict[str, float]:
         steps = self._steps if rows is None else self._steps[rows]
         parting = first_distinct_step(self._curves)
-        cases, pairs = curve_pairs(target, self._curves, np.maximum(steps, parting), rows)
+        cases, pairs = curve_pairs(outcome, self._curves, np.maximum(steps, parting), rows)
         # Before the curves part all pairs are tied, which earns nothing in Antolini's own index.
         # A model that takes `times` hides its first step, so there the parting stands in for it.
-        tied = (steps[cases] < parting) & (self._shows_steps | (target.durations[cases] == 0))
+        tied = (steps[cases] < parting) & (self._shows_steps | (outcome.durations[cases] == 0))
         strict = Pairs(pairs.concordant * ~tied, *pairs[1:])
         return {"c_index": pairs.share(), "antolini_c": strict.share(tie=0.0)}
 
@@ -158,20 +161,20 @@ def no_likelihood(subject: str) -> ValueError:
     )
 
 
-def _event_steps(target: Target) -> tuple[np.ndarray, np.ndarray]:
+def _event_steps(outcome: Outcome) -> tuple[np.ndarray, np.ndarray]:
     """Return the times at which to compare curves, and which of them each row is read at.
 
     They are the event times. If the table would be too large, runs of neighbouring events share
     the time of their middle one.
     """
-    ordered = np.sort(target.durations[target.events > 0])
+    ordered = np.sort(outcome.durations[outcome.events > 0])
     starts = times = np.unique(ordered) if len(ordered) else np.zeros(1)
-    most = max(BATCH_VALUES // len(target.durations), _FEWEST_STEPS)
+    most = max(BATCH_VALUES // len(outcome), _FEWEST_STEPS)
     if len(times) > most:
         starts = np.unique(ordered[np.arange(most) * len(ordered) // most])
         edges = np.append(np.searchsorted(ordered, starts), len(ordered))
         times = ordered[(edges[:-1] + edges[1:]) // 2]
-    return times, step_at(starts, target.durations).clip(0)
+    return times, step_at(starts, outcome.durations).clip(0)
 
 
 def _time_shares(grid: np.ndarray) -> np.ndarray:
@@ -181,14 +184,14 @@ def _time_shares(grid: np.ndarray) -> np.ndarray:
     return np.convolve(np.diff(grid), [0.5, 0.5]) / (grid[-1] - grid[0])
 
 
-def _uno(target: Target, risk: np.ndarray, weights: np.ndarray, time: float) -> float:
-    cases = np.flatnonzero((target.events > 0) & (target.durations < time))
-    return risk_pairs(target, risk, cases).share(weights[cases] ** 2)
+def _uno(outcome: Outcome, risk: np.ndarray, weights: np.ndarray, time: float) -> float:
+    cases = np.flatnonzero((outcome.events > 0) & (outcome.durations < time))
+    return risk_pairs(outcome, risk, cases).share(weights[cases] ** 2)
 
 
-def _auc(target: Target, risk: np.ndarray, weights: np.ndarray, time: float) -> float:
-    controls = np.sort(risk[target.durations > time])
-    cases = np.flatnonzero((target.events > 0) & (target.durations <= time))
+def _auc(outcome: Outcome, risk: np.ndarray, weights: np.ndarray, time: float) -> float:
+    controls = np.sort(risk[outcome.durations > time])
+    cases = np.flatnonzero((outcome.events > 0) & (outcome.durations <= time))
     cases = cases[np.argsort(risk[cases])]  # ordered look-ups stay in the cache
     below = np.searchsorted(controls, risk[cases] - TIED_RISK, "left")
     upto = np.searchsorted(controls, risk[cases] + TIED_RISK, "right")

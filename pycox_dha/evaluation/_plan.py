@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pycox_dha._data.checks import as_times, listed
-from pycox_dha._data.target import Target, as_target
+from pycox_dha._data.outcome import Outcome, as_outcome
 
 AT_HORIZONS = ("uno_c", "brier", "auc")
 OF_WHOLE_CURVES = ("integrated_brier", "c_index", "antolini_c")
@@ -37,37 +37,37 @@ class Plan(NamedTuple):
     n_causes: int
 
 
-def as_outcome(y: Any, n_rows: int | None = None, need_events: bool = True) -> Target:
+def scored_outcome(y: Any, n_rows: int | None = None, need_events: bool = True) -> Outcome:
     """Validate an outcome to be scored, with any number of causes."""
-    target = as_target(y, n_causes=None, n_rows=n_rows, need_events=need_events)
-    if target.weights is not None:
+    outcome = as_outcome(y, n_causes=None, n_rows=n_rows, need_events=need_events)
+    if outcome.weights is not None:
         raise ValueError("The metrics take no sample weights. Leave `weights` out of the target.")
-    return target
+    return outcome
 
 
 def make_plan(
-    target: Target, parts: Sequence[Target], metrics: Any, times: Any, grid: Any = None
+    outcome: Outcome, parts: Sequence[Outcome], metrics: Any, times: Any, grid: Any = None
 ) -> Plan:
-    """Plan the scores of `target`, at times that each of the training and test `parts` reaches."""
+    """Plan the scores of `outcome`, at times that each of the training and test `parts` reaches."""
     n_causes = max(int(part.events.max()) for part in parts)
     has_entry = any(part.entry is not None for part in parts)
     valid = ("log_likelihood",) if has_entry else _BY_CAUSE if n_causes > 1 else METRICS
     names = valid if metrics is None else _metric_names(metrics)
     refused = [name for name in names if name not in valid]
     if refused:
-        outcome = (
+        kind = (
             "delayed entry or start-stop rows"
             if has_entry
             else f"competing risks. The events are coded up to {n_causes}; if 1 means censored "
             "and 2 the event, as in R, subtract 1"
         )
-        raise ValueError(f"{listed(refused)} is not valid with {outcome}. Use {listed(valid)}.")
+        raise ValueError(f"{listed(refused)} is not valid with {kind}. Use {listed(valid)}.")
     horizons = points = np.empty(0)
     limit = min(part.durations.max() for part in parts)
     integrates = "integrated_brier" in names
     if set(names) & set(AT_HORIZONS) or (integrates and grid is None):
         horizons = (
-            _event_quartiles(target, limit) if times is None else _before(times, limit, "times")
+            _event_quartiles(outcome, limit) if times is None else _before(times, limit, "times")
         )
     if integrates and grid is not None:
         points = _before(grid, limit, "grid")
@@ -85,9 +85,9 @@ def _metric_names(metrics: str | Iterable[str]) -> tuple[str, ...]:
     return names
 
 
-def _event_quartiles(target: Target, limit: float) -> np.ndarray:
-    quartiles = np.quantile(target.durations[target.events > 0], [0.25, 0.5, 0.75])
-    earlier = target.durations[target.durations < limit]
+def _event_quartiles(outcome: Outcome, limit: float) -> np.ndarray:
+    quartiles = np.quantile(outcome.durations[outcome.events > 0], [0.25, 0.5, 0.75])
+    earlier = outcome.durations[outcome.durations < limit]
     if not len(earlier):
         raise ValueError(
             f"No duration is below {limit:g}, where follow-up ends, so there is no horizon that "

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 from pycox_dha._data.checks import as_times, check_count
-from pycox_dha._data.target import subject_codes
+from pycox_dha._data.outcome import subject_codes
 from pycox_dha.evaluation._hosts import check_same_rows
 from pycox_dha.evaluation._metrics import Scorer, score_table
-from pycox_dha.evaluation._plan import OF_WHOLE_CURVES, Plan, as_outcome, make_plan
+from pycox_dha.evaluation._plan import OF_WHOLE_CURVES, Plan, make_plan, scored_outcome
 from pycox_dha.evaluation._predictions import Predictions
 from pycox_dha.evaluation._summary import check_level
 
@@ -75,20 +75,20 @@ def score(
     check_same_rows(X, y, groups)
     times = None if times is None else as_times(times)
     source = Predictions(model, X, y, times)
-    target = as_outcome(y, source.n_rows)
-    train = target if y_train is None else as_outcome(y_train)
-    subjects = None if groups is None else subject_codes(groups, target)
+    outcome = scored_outcome(y, source.n_rows)
+    train = outcome if y_train is None else scored_outcome(y_train)
+    subjects = None if groups is None else subject_codes(groups, outcome)
 
     index = None if source.table is None else source.table.breaks
     only_at_times = index is not None and times is not None and np.isin(index, times).all()
-    plan = make_plan(target, [target, train], metrics, times, grid)
+    plan = make_plan(outcome, [outcome, train], metrics, times, grid)
     if only_at_times:
         plan = _without_whole_curves(plan, times, grid)
     needed = np.concatenate([plan.times, plan.grid])
     if len(needed) and (y_train is None or source.table is not None):
         source.first_row(needed.max())
 
-    scorer = Scorer(source, target, train, plan)
+    scorer = Scorer(source, outcome, train, plan)
     scores = scorer.scores(n_subjects=None if subjects is None else subjects.max() + 1)
     table = score_table(scores, plan.n_causes)
     if n_bootstrap:

@@ -61,6 +61,7 @@ class BlendNet(nn.Module):
     """
 
     takes_many_times = True
+    rows_per_prediction = 1024
     span: Tensor
     blend: Tensor
     shift: Tensor

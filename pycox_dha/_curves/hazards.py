@@ -6,15 +6,15 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.special import exprel
 
+from pycox_dha._data.outcome import Outcome
 from pycox_dha._maths.time_scale import TimeScale
 
 
-class Curves:
+class HazardCurves:
     """Hazards that are linear on the clock between its nodes, and constant after the last.
 
     Integrals of such a hazard are exact and never fall, and a value depends on no other time.
-    In every method `times` has shape (T, 1), or (T, n) for times that differ by subject, and
-    `start`, the time known to be survived, is None or has shape (1, n).
+    Shapes are as in `Curves`.
 
     Parameters
     ----------
@@ -24,9 +24,11 @@ class Curves:
         The hazard per unit of the clock, at ``scale.nodes``.
     """
 
+    rule = "Each subject's hazard is held at its value there."
+
     def __init__(self, scale: TimeScale, rates: np.ndarray) -> None:
-        self.scale = scale
-        self.rates = rates
+        self.scale, self.rates = scale, rates
+        self.origin, self.follow_up = scale.origin, scale.follow_up
         self._total = rates[..., 0] if rates.shape[2] == 1 else rates.sum(axis=2)
         self._steps = np.diff(scale.nodes)
 
@@ -118,10 +120,10 @@ class Curves:
         earlier = _rows(_running(repeats(opens, closes)), current)
         return counts - earlier - repeats(low, times.clip(low, high)), ended
 
-    def log_likelihood(
-        self, opens: np.ndarray, closes: np.ndarray, events: np.ndarray, start: np.ndarray | None
-    ) -> np.ndarray:
-        """Return the log-likelihood, (1, n), of `events`, (n,), within ``(opens, closes]``."""
+    def log_likelihood(self, outcome: Outcome) -> np.ndarray:
+        """Return the log-likelihood of each subject's outcome, shape (1, n)."""
+        opens, closes = (times[None] for times in self.scale.intervals(outcome))
+        events, start = outcome.events, None if outcome.entry is None else outcome.entry[None]
         rates, tied = self.hazard(closes)[0], (opens < closes)[0]
         rows, within = np.arange(len(events)), np.zeros(1)
         if tied.any():
@@ -133,7 +135,7 @@ class Curves:
             - self.cumulative_hazard(closes, start)
         )
 
-    def quantile(self, q: np.ndarray, start: np.ndarray | None = None) -> np.ndarray:
+    def quantile(self, q: np.ndarray, start: np.ndarray | None) -> np.ndarray:
         """Return how long after `start` the risk reaches each `q`, (Q, 1), as shape (Q, n)."""
         goal = -np.log1p(-q) + np.zeros(self._total.shape[1])
         if start is not None:

@@ -1,12 +1,11 @@
 """Covariate paths: start-stop rows joined into one curve a subject."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from pycox_dha._data.checks import as_vector, listed
-from pycox_dha._data.target import Target, subject_codes
+from pycox_dha._data.outcome import group_codes
 
 
 class Paths:
@@ -20,7 +19,7 @@ class Paths:
         When each row holds. `stop` is infinite for a subject's last row.
     """
 
-    def __init__(self, entry: Any, groups: Any) -> None:
+    def __init__(self, entry: ArrayLike | None, groups: ArrayLike | None) -> None:
         if entry is None:
             raise ValueError("groups= needs entry=, the time from which each row holds.")
         self.start = as_vector(entry, "entry")
@@ -29,8 +28,8 @@ class Paths:
                 "entry= makes the rows a path, and needs groups=, the subject of each. For people "
                 "who each enter late, give their entries as conditional_after=."
             )
-        codes = subject_codes(groups, Target(self.start, None))
-        self.subjects = pd.Index(pd.unique(np.ravel(groups)), name=getattr(groups, "name", None))
+        codes, ids = group_codes(groups, len(self.start))
+        self.subjects = pd.Index(ids, name=getattr(groups, "name", None))
         self._order = np.lexsort((self.start, codes))
         self._codes = codes[self._order]
         continues = self._codes[1:] == self._codes[:-1]

@@ -14,19 +14,17 @@ T = TypeVar("T")
 class Batch(NamedTuple):
     """Checked rows on the model's device.
 
-    `fields` has shape (n, 3 + k): duration, event, weight, and what the model derives from them.
+    `labels` is the objective's own named tuple of tensors, each of shape (n,). It has at least
+    ``durations``, ``events`` and ``weights``.
     """
 
     inputs: Inputs
-    fields: Tensor
+    labels: Any
 
-    def take(self, rows: Tensor) -> "Batch":
-        """Return these rows."""
-
-        def pick(tensor: Tensor) -> Tensor:
-            return tensor.index_select(0, rows)
-
-        return Batch(map_tensors(pick, self.inputs), pick(self.fields))
+    @property
+    def size(self) -> int:
+        """The number of rows."""
+        return len(self.labels.events)
 
 
 class MemoryBatches:
@@ -35,20 +33,25 @@ class MemoryBatches:
     def __init__(
         self, data: Batch, rows: Tensor, batch_size: int, shuffle: bool, limit: int | None = None
     ) -> None:
-        self.data, self.rows, self.shuffle = data, rows.to(data.fields.device), shuffle
+        self.data, self.rows, self.shuffle = data, rows.to(data.labels.events.device), shuffle
         self.size = len(rows[:limit])
+        self._labels = torch.stack(data.labels, dim=1)  # so that one look-up serves them all
         # A last batch of one row joins the one before, because batch norm needs two.
-        self.cuts = list(range(batch_size, self.size - (batch_size > 1), batch_size))
+        self._cuts = list(range(batch_size, self.size - (batch_size > 1), batch_size))
 
     def __len__(self) -> int:
-        return len(self.cuts) + 1 if self.size else 0
+        return len(self._cuts) + 1 if self.size else 0
 
     def __iter__(self) -> Iterator[Batch]:
         rows = self.rows
         if self.shuffle:
             rows = rows[torch.randperm(len(rows), device=rows.device)[: self.size]]
         if len(rows):
-            yield from map(self.data.take, rows.tensor_split(self.cuts))
+            yield from map(self._take, rows.tensor_split(self._cuts))
+
+    def _take(self, rows: Tensor) -> Batch:
+        inputs = map_tensors(lambda tensor: tensor.index_select(0, rows), self.data.inputs)
+        return Batch(inputs, self.data.labels._make(self._labels.index_select(0, rows).unbind(1)))
 
 
 class StreamBatches(Generic[T]):

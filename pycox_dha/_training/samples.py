@@ -1,11 +1,12 @@
 """Uniform samples of data that is seen batch by batch, in bounded memory."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 import torch
 
-from pycox_dha._data.target import Target
+from pycox_dha._data.outcome import Outcome
 from pycox_dha._torch.inputs import Inputs, is_matrix, map_tensors
 
 SAMPLE_SIZE = 2**18  # rows of a stream that its time scale or baseline is estimated from
@@ -42,39 +43,37 @@ def sample_inputs(batches: Iterable[Inputs]) -> Inputs:
 
 
 class StreamSample:
-    """A uniform sample of a stream's targets, and of one number a row, in bounded memory."""
+    """A uniform sample of a stream's outcomes, and of one number a row, in bounded memory."""
 
     def __init__(self) -> None:
         self.n_rows = self.n_batches = self._held = 0
-        self._parts: list[np.ndarray] = []
+        self._parts: list[tuple[Outcome, np.ndarray, np.ndarray]] = []  # with values and keys
         self._random = np.random.default_rng(0)
 
-    def add(self, target: Target, values: np.ndarray | float = 0.0) -> None:
+    def add(self, outcome: Outcome, values: np.ndarray | None = None) -> None:
         """Offer a batch."""
-        n = len(target.durations)
-        entry = 0.0 if target.entry is None else target.entry
-        weights = 1.0 if target.weights is None else target.weights
-        columns = (target.durations, target.events, entry, weights, values, self._random.random(n))
-        self._parts.append(np.stack(np.broadcast_arrays(*columns)))
-        self.n_rows, self.n_batches, self._held = (
-            self.n_rows + n,
-            self.n_batches + 1,
-            self._held + n,
-        )
+        n = len(outcome)
+        # A copy, because a loader may fill the same memory again.
+        copy, keys = outcome.take(np.arange(n)), self._random.random(n)
+        self._parts.append((copy, keys if values is None else values, keys))
+        self.n_rows += n
+        self.n_batches += 1
+        self._held += n
         if self._held > 1.25 * SAMPLE_SIZE:
             self._thin()
 
-    def result(self) -> tuple[Target, np.ndarray]:
+    def result(self) -> tuple[Outcome, np.ndarray]:
         """Return the sample, weighted to stand for the whole stream, and its values."""
-        durations, events, entry, weights, values, _ = self._thin()
-        weights = weights * self.n_rows / max(self._held, 1)
-        return Target(durations, events, entry, weights), values
+        outcome, values, _ = self._thin()
+        return replace(outcome, weights=outcome.weights_or_one * self.n_rows / self._held), values
 
-    def _thin(self) -> np.ndarray:
-        table = np.concatenate([np.empty((6, 0)), *self._parts], axis=1)
-        if table.shape[1] > SAMPLE_SIZE:
-            keys = table[-1].copy()
-            keys[[table[0].argmax(), table[2].argmin()]] = -1  # the ends of the follow-up stay
-            table = table[:, np.argpartition(keys, SAMPLE_SIZE)[:SAMPLE_SIZE]]
-        self._parts, self._held = [table], table.shape[1]
-        return table
+    def _thin(self) -> tuple[Outcome, np.ndarray, np.ndarray]:
+        outcomes, *numbers = zip(*self._parts, strict=True)
+        outcome, (values, keys) = Outcome.join(list(outcomes)), map(np.concatenate, numbers)
+        if len(keys) > SAMPLE_SIZE:
+            order = keys.copy()
+            order[[outcome.durations.argmax(), outcome.entry_or_zero.argmin()]] = -1  # ends stay
+            rows = np.argpartition(order, SAMPLE_SIZE)[:SAMPLE_SIZE]
+            outcome, values, keys = outcome.take(rows), values[rows], keys[rows]
+        self._parts, self._held = [(outcome, values, keys)], len(keys)
+        return self._parts[0]

@@ -11,13 +11,26 @@ from torch import distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 T = TypeVar("T")
+Scoring = Callable[[Any], dict[str, Tensor]]
 
 
-def default_device() -> torch.device | None:
-    """Return this process's own GPU under torchrun, and otherwise leave the choice open."""
-    if torch.cuda.is_available() and "LOCAL_RANK" in os.environ:
-        return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-    return None
+def default_device() -> torch.device:
+    """Return the GPU if there is one, and under torchrun this process's own."""
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+
+
+class _Step(nn.Module):
+    """A whole step as one forward pass, so that it may call the net in any way."""
+
+    def __init__(self, module: nn.Module, score: Scoring) -> None:
+        super().__init__()
+        self.module, self.score = module, score
+
+    def forward(self, batch: Any) -> dict[str, Tensor]:
+        scores = self.score(batch)
+        return {k: v if k == "loss" else torch.as_tensor(v).detach() for k, v in scores.items()}
 
 
 class Ranks:
@@ -53,12 +66,12 @@ class Ranks:
         """Return whether any process raises `flag`."""
         return bool(flag if self.size == 1 else self.sum(torch.tensor(int(bool(flag)))))
 
-    def wrap(self, module: nn.Module) -> nn.Module:
-        """Return the module whose backward pass averages gradients over processes."""
+    def together(self, module: nn.Module, score: Scoring) -> Scoring:
+        """Return `score`, made to average the gradients of `module` over the processes."""
         if self.size == 1:
-            return module
-        # A static graph also tolerates parameters that the net never uses.
-        return DistributedDataParallel(module, static_graph=True)
+            return score
+        # Which parameters a step uses may change, as in a net that skips layers at random.
+        return DistributedDataParallel(_Step(module, score), find_unused_parameters=True)
 
     def share_buffers(self, module: nn.Module) -> None:
         """Give every process rank 0's running statistics."""

@@ -1,0 +1,72 @@
+"""The curves of a Cox model: one baseline of steps, times each subject's relative risk."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from pycox_dha._curves.query import Source
+from pycox_dha._maths.breslow import Baseline, relative_risk
+
+_CHUNK_VALUES = 2**18
+
+
+class StepCurves:
+    """``H(t) = exp(score) * baseline(t)``, flat after the follow-up. Shapes are as in `Curves`."""
+
+    rule = "A Cox model knows no hazard after it, so the curves stay flat from there."
+
+    def __init__(self, baseline: Baseline, scores: np.ndarray) -> None:
+        self.baseline, self.risk = baseline, relative_risk(scores)
+        self.origin, self.follow_up = 0.0, max(float(baseline.times[-1]), 1e-300)
+
+    def cumulative_hazard(self, times: np.ndarray, start: np.ndarray | None) -> np.ndarray:
+        """Return the hazard between `start` and `times`, shape (T, n)."""
+        if start is None:
+            hazard = self.baseline.at(times.T)
+        else:
+            # Rounding must not leave a sum such as 0.7 + 0.1 short of a step at 0.8.
+            hazard = self.baseline.at(times.T * (1 + 4 * np.finfo(float).eps))
+            hazard -= self.baseline.spent(start.T)
+        with np.errstate(over="ignore"):
+            return (self.risk[:, None] * hazard).T
+
+    def quantile(self, q: np.ndarray, start: np.ndarray | None) -> np.ndarray:
+        """Return how long after `start` the risk first reaches each `q`, or `inf`: (Q, n)."""
+        start = np.zeros((1, 1)) if start is None else start
+        spent = self.baseline.spent(start)
+        with np.errstate(divide="ignore"):
+            needed = np.maximum(spent - np.log1p(-q) / self.risk, np.nextafter(spent, np.inf))
+        step = np.searchsorted(self.baseline.cumulative, needed)
+        return np.where(q > 0, np.append(self.baseline.times, np.inf)[step] - start, 0)
+
+    def restricted_mean(self, end: np.ndarray, start: np.ndarray | None) -> np.ndarray:
+        """Return the area under the steps from `start` to `end`, shape (1, n)."""
+        jumps = np.diff(self.baseline.cumulative, prepend=0) > 0
+        edges = np.concatenate([[0], self.baseline.times[jumps], [np.inf]])
+        levels = np.append(0, self.baseline.cumulative[jumps])
+        start, area = np.zeros((1, 1)) if start is None else start, np.empty(len(self.risk))
+        for rows in _slices(len(area), len(levels)):
+            low, high = (t.T[rows] if t.size > 1 else t for t in (start, end))
+            hazard = np.maximum(levels - self.baseline.spent(low), 0)
+            with np.errstate(over="ignore"):
+                survival = np.exp(-self.risk[rows, None] * hazard)
+            area[rows] = np.vecdot(survival, np.diff(edges.clip(low, high)))
+        return area[None]
+
+
+def step_chunks(
+    baseline: Baseline, scores: np.ndarray, row_size: int
+) -> Iterator[tuple[slice, StepCurves]]:
+    """Yield the curves of `scores`, shape (n,), as many rows at a time as stay in the cache."""
+    for rows in _slices(len(scores), row_size):
+        yield rows, StepCurves(baseline, scores[rows])
+
+
+def step_source(baseline: Baseline, scores: np.ndarray, times: np.ndarray) -> Source[StepCurves]:
+    """Return what a model with one baseline supplies for rows with these log risks."""
+    return Source(lambda row_size: step_chunks(baseline, scores, row_size), len(scores), times)
+
+
+def _slices(n_rows: int, row_size: int) -> Iterator[slice]:
+    size = 1 + _CHUNK_VALUES // max(row_size, 1)
+    return (slice(start, start + size) for start in range(0, max(n_rows, 1), size))

@@ -1,0 +1,541 @@
+"""What `DHA` and `HarmonicCoxPH` share: torchtuples' interface over an `Objective`."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from os import PathLike
+from typing import Any, Self
+
+import numpy as np
+import torch
+import torchtuples as tt
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from pycox_dha._curves.query import Query
+from pycox_dha._data.checks import check_aligned, check_count
+from pycox_dha._data.outcome import Target
+from pycox_dha._neural import net_files
+from pycox_dha._neural.net_files import File
+from pycox_dha._pycox import optimizers, pycox
+from pycox_dha._pycox.callbacks import Callbacks, Session, named_metrics, start_log
+from pycox_dha._torch.inputs import leaves, wants_numpy
+from pycox_dha._torch.modes import evaluating, seeded
+from pycox_dha._training import feeds
+from pycox_dha._training.batches import MemoryBatches
+from pycox_dha._training.objective import Objective, as_pair
+from pycox_dha._training.ranks import Ranks, default_device
+from pycox_dha._training.trainer import Means, Scores, Trainer
+from pycox_dha._training.weights import copy_weights
+
+Device = torch.device | str | int | None
+Hooks = Sequence[tt.cb.Callback] | Mapping[str, tt.cb.Callback] | None
+Metrics = Mapping[str, Callable[..., Tensor]] | Sequence[Callable[..., Tensor]] | None
+Values = np.ndarray | Tensor
+
+
+class NeuralModel(pycox.models.base.SurvBase):
+    """Trains, scores, stores and asks an objective, in pycox's terms."""
+
+    _KIND: str
+    _session: Session | None = None  # during a fit
+
+    def __init__(
+        self,
+        objective: Callable[[nn.Module], Objective],
+        net: nn.Module | str | PathLike[str],
+        optimizer: Any,
+        device: Device,
+        average_weights: bool,
+        distributed: bool,
+        random_state: int | None,
+    ) -> None:
+        if not isinstance(net, nn.Module | str | PathLike):
+            raise TypeError(f"net must be a torch module, but is a {type(net).__name__}.")
+        self._objective: Any = objective(net if isinstance(net, nn.Module) else nn.Identity())
+        if random_state is not None:
+            self._objective.split_seed = random_state = check_count(random_state, "random_state", 0)
+        self.average_weights, self.distributed = average_weights, distributed
+        self.random_state, self.loss = random_state, self._objective.criterion
+        self._objective.move(default_device() if device is None else torch.device(device))
+        self.optimizer = optimizer
+        self.metrics = named_metrics(self, None)
+        start_log(self)
+        if not isinstance(net, nn.Module):
+            self.load_net(net)
+
+    @property
+    def net(self) -> nn.Module:
+        """The user's net."""
+        return self._objective.net
+
+    @net.setter
+    def net(self, net: nn.Module) -> None:
+        self._objective.net = net
+
+    @property
+    def optimizer(self) -> Any:
+        """The optimiser, in torchtuples' wrapper."""
+        return self._wrapped
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Any) -> None:
+        self._wrapped = optimizers.build(optimizer, self.net)
+
+    @property
+    def module(self) -> nn.Module:
+        """Everything that is trained: `net`, and any layers that the model added."""
+        return self._objective.module
+
+    @property
+    def gamma(self) -> float:
+        """The strength of the harmonic-mean reweighting. 1 is none."""
+        return self._objective.reweighting.gamma
+
+    @property
+    def eps(self) -> float:
+        """The term that bounds the harmonic weights."""
+        return self._objective.reweighting.eps
+
+    @property
+    def device(self) -> torch.device:
+        """Where the net is."""
+        return self._objective.device
+
+    def set_device(self, device: Device) -> None:
+        """Move the model to a device. None is the GPU if there is one."""
+        self._objective.move(default_device() if device is None else torch.device(device))
+        if self.optimizer.optimizer.state:
+            self.optimizer.load_state_dict(self.optimizer.state_dict())  # which moves it too
+
+    # Training
+
+    def fit(
+        self,
+        input: Any,
+        target: object = None,
+        batch_size: int | None = None,
+        epochs: int | None = None,
+        callbacks: Hooks = None,
+        verbose: bool = True,
+        num_workers: int = 0,
+        shuffle: bool = True,
+        metrics: Metrics = None,
+        val_data: object = None,
+        val_batch_size: int = 8224,
+        *,
+        groups: ArrayLike | None = None,
+        early_stopping: bool = True,
+    ) -> tt.cb.TrainingLogger:
+        """Train on rows in memory. A second call continues from the current weights.
+
+        Parameters
+        ----------
+        input : shape (n, ...), or a tuple of such arrays
+            Arrays, tensors or DataFrames of numbers.
+        target
+            ``(durations, events)`` or a `Target`, with raw durations in any unit.
+        batch_size
+            By default it grows with the number of rows.
+        epochs
+            With validation rows, the most epochs to run, and otherwise the exact number. If it
+            and `val_data` are both None, an eighth of the subjects are held out to stop on.
+        callbacks, verbose, shuffle, metrics, val_batch_size
+            As in torchtuples. A metric is called as ``metric(output, durations, events)``.
+        num_workers
+            Unused: batches are cut on the model's device.
+        val_data
+            ``(input, target)`` or a DataLoader. Unless a callback is an `EarlyStopping`, training
+            ends when the loss on these rows stalls, and the best weights are kept.
+        groups : shape (n,), optional
+            The subject of each row. No subject is split between training and validation.
+        early_stopping
+            False leaves stopping, and the choice of weights, to `epochs` and your callbacks.
+        """
+        if target is None:
+            input, target = as_pair(input, "Without `target`, `input`", " Or use `fit_dataloader`.")
+        hooks, ranks = Callbacks(callbacks), Ranks(self.distributed)
+        with self._fitting(ranks):
+            feed = feeds.from_memory(
+                self._objective,
+                ranks,
+                (input, target),
+                groups=groups,
+                batch_size=batch_size,
+                shuffle=shuffle,
+                val_data=val_data,
+                val_batch_size=val_batch_size,
+                needs_validation=epochs is None or hooks.need_validation,
+            )
+            return self._train(feed, ranks, epochs, hooks, verbose, metrics, early_stopping)
+
+    def fit_dataloader(
+        self,
+        dataloader: Iterable[Any],
+        epochs: int | None = None,
+        callbacks: Hooks = None,
+        verbose: bool = True,
+        metrics: Metrics = None,
+        val_dataloader: Iterable[Any] | None = None,
+        *,
+        early_stopping: bool = True,
+    ) -> tt.cb.TrainingLogger:
+        """Train on a stream of ``(input, target)`` batches, in memory that does not grow with it.
+
+        The stream is read once before training, to check it and to learn its time scale. It needs
+        `epochs`, or a `val_dataloader` to stop on. The other arguments are as in `fit`.
+        """
+        hooks, ranks = Callbacks(callbacks), Ranks(self.distributed)
+        if val_dataloader is None and (epochs is None or hooks.need_validation):
+            raise ValueError(
+                "A stream cannot be split for validation. Give val_dataloader= to stop on, or "
+                "give epochs= and no callback that watches the validation loss."
+            )
+        with self._fitting(ranks):
+            feed = feeds.from_stream(self._objective, ranks, dataloader, val_dataloader)
+            return self._train(feed, ranks, epochs, hooks, verbose, metrics, early_stopping)
+
+    def lr_finder(
+        self,
+        input: Any,
+        target: object,
+        batch_size: int = 256,
+        lr_min: float = 1e-4,
+        lr_max: float = 1.0,
+        lr_range: tuple[float, float] = (1e-7, 10.0),
+        n_steps: int = 100,
+        tolerance: float = math.inf,
+        callbacks: Sequence[tt.cb.Callback] | None = None,
+        verbose: bool = False,
+        num_workers: int = 0,
+        shuffle: bool = True,
+    ) -> tt.cb.LRFinder:
+        """Run torchtuples' learning-rate finder. It sets the rate and changes no weights."""
+        finder = tt.cb.LRFinder(*lr_range, n_steps, tolerance)
+        with optimizers.finding_rate(self, self._objective, finder, lr_min, lr_max):
+            hooks = [*(callbacks or []), finder]
+            self.fit(input, target, batch_size, n_steps, hooks, verbose, shuffle=shuffle)
+        return finder
+
+    def lr_finder_dataloader(
+        self,
+        dataloader: Iterable[Any],
+        lr_min: float = 1e-4,
+        lr_max: float = 1.0,
+        lr_range: tuple[float, float] = (1e-7, 10.0),
+        n_steps: int = 100,
+        tolerance: float = math.inf,
+        callbacks: Sequence[tt.cb.Callback] | None = None,
+        verbose: bool = False,
+    ) -> tt.cb.LRFinder:
+        """`lr_finder` for a stream."""
+        finder = tt.cb.LRFinder(*lr_range, n_steps, tolerance)
+        with optimizers.finding_rate(self, self._objective, finder, lr_min, lr_max):
+            self.fit_dataloader(dataloader, n_steps, [*(callbacks or []), finder], verbose)
+        return finder
+
+    @contextmanager
+    def _fitting(self, ranks: Ranks) -> Iterator[None]:
+        seed, objective = self.random_state, self._objective
+        if ranks.size > 1:
+            first = ranks.gather(int(torch.randint(2**31, ())) if seed is None else seed)[0]
+            objective.split_seed = first if objective.split_seed is None else objective.split_seed
+            seed = first + ranks.rank
+        undone = optimizers.undone_on_error(self, objective)
+        with undone, seeded(seed, self.device), torch.enable_grad():
+            yield
+
+    def _train(
+        self,
+        feed: feeds.Feed,
+        ranks: Ranks,
+        epochs: int | None,
+        hooks: Callbacks,
+        verbose: bool,
+        metrics: Metrics,
+        early_stopping: bool,
+    ) -> tt.cb.TrainingLogger:
+        epochs = None if epochs is None else check_count(epochs, "epochs")
+        optimizers.track(self.optimizer.optimizer, self._objective)
+        self.metrics, self.log.verbose = named_metrics(self, metrics), not ranks.rank and verbose
+        # A callback that only picks the best epoch is in charge if `epochs` says when to stop.
+        theirs = hooks.stop or (hooks.watchers and epochs is not None)
+        ours = early_stopping and not theirs and feed.val is not None
+        session = Session(self, self._objective, feed, ranks, hooks, self.compute_metrics, ours)
+        trainer = Trainer(self.module, self.optimizer, session, ranks, self.average_weights)
+        self._session = session
+        try:
+            trainer.run(feed.train, 0 if ranks.any(session.on("on_fit_start")) else epochs)
+        except KeyboardInterrupt:  # keeps what was learned
+            session.end()
+            if ours or self._KIND != "DHA":
+                self._objective.calibrate(feed.rows, ranks)
+            raise
+        else:
+            session.end()
+            if not hooks.find_rate and (ours or self._KIND != "DHA"):
+                self._objective.calibrate(feed.rows, ranks)
+        finally:
+            self._session = None
+        return self.log
+
+    # Scoring
+
+    @staticmethod
+    def make_dataloader(
+        data: Any, batch_size: int, shuffle: bool, num_workers: int = 0, **kwargs: Any
+    ) -> DataLoader:
+        """Batch arrays as torchtuples does, which takes `kwargs`. A `Target` may be among them."""
+
+        def plain(part: Any) -> Any:
+            if isinstance(part, Target):
+                zeros = np.zeros(len(part.durations))
+                optional = (zeros if part.entry is None else part.entry, part.weights)
+                part = (*part[:2], *(field for field in optional if field is not None))
+            if isinstance(part, tuple | list):
+                return tuple(map(plain, part))
+            return (
+                part
+                if torch.is_tensor(part)
+                else torch.from_numpy(np.require(part, None, ["C", "W"]))
+            )
+
+        return tt.make_dataloader(plain(data), batch_size, shuffle, num_workers, **kwargs)
+
+    def compute_metrics(
+        self, data: Any, metrics: Mapping[str, Callable[..., Tensor]] | None = None
+    ) -> Scores:
+        """Return the loss and other metrics of one ``(input, target)`` batch."""
+        objective, batch, session = self._objective, self._objective.batch(data), self._session
+        if session is not None and session.validating:
+            outputs = [objective.output(module, batch) for module in session.running.modules]
+            scores = {"loss": session.running.loss(outputs, batch)}
+        else:
+            outputs = [objective.output(self.module, batch)]
+            scores = {"loss": objective.loss(outputs[0], batch.labels, outputs)}
+        for name, metric in (metrics or self.metrics).items():
+            if name != "loss":
+                shown = objective.shown(outputs[0])
+                scores[name] = metric(shown, batch.labels.durations, batch.labels.events)
+        return scores
+
+    def score_in_batches(
+        self,
+        input: Any,
+        target: object = None,
+        score_func: None = None,
+        batch_size: int = 8224,
+        eval_: bool = True,
+        mean: bool = True,
+        num_workers: int = 0,
+        shuffle: bool = False,
+        *,
+        numpy: bool = True,
+    ) -> dict[str, Any]:
+        """Return the loss and other metrics, averaged over rows and not over batches."""
+        data = self._objective.batch(input if target is None else (input, target))
+        batches = MemoryBatches(data, torch.arange(data.size), batch_size, shuffle)
+        return self.score_in_batches_dataloader(batches, score_func, eval_, mean, numpy)
+
+    def score_in_batches_dataloader(
+        self,
+        dataloader: Iterable[Any],
+        score_func: None = None,
+        eval_: bool = True,
+        mean: bool = True,
+        numpy: bool = True,
+    ) -> dict[str, Any]:
+        """`score_in_batches` for a stream. With ``mean=False``, one score a batch."""
+        if score_func is not None:
+            raise ValueError("score_func is not supported. Pass `metrics=` to `fit`.")
+        means, each = Means(), []
+        with torch.no_grad(), evaluating(self.module, enabled=eval_):
+            for batch in map(self._objective.batch, dataloader):
+                each.append(self.compute_metrics(batch, self.metrics))
+                means.add(each[-1], batch.size, self._objective.mass(batch))
+        result: dict[str, Any] = dict.fromkeys(self.metrics, 0.0) | means.result(Ranks(False))
+        if not mean:
+            result = {name: np.array([float(scores[name]) for scores in each]) for name in result}
+        return result if numpy else {name: torch.tensor(value) for name, value in result.items()}
+
+    # Predictions
+
+    def predict_cumulative_hazard(
+        self,
+        input: Any,
+        times: ArrayLike | None = None,
+        *,
+        conditional_after: ArrayLike | None = None,
+        entry: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+        batch_size: int | None = None,
+        numpy: bool | None = None,
+    ) -> Values:
+        """Return the cumulative hazard of any cause, shape (subjects, times).
+
+        Parameters
+        ----------
+        input
+            As in `fit`, or a DataLoader of inputs that does not shuffle.
+        times
+            In any order. The default is the model's own.
+        conditional_after : scalar or shape (n,)
+            The time already survived. As in lifelines, `times` then count from there.
+        entry, groups : shape (n,)
+            Make the rows covariate paths: a row holds from its `entry` until its subject's next
+            row. There is one curve for each subject in `groups`, in order of first appearance.
+        batch_size
+            Rows evaluated at once.
+        numpy
+            Whether to return an array. By default the result is a tensor if the input is.
+        """
+        query = self._query(input, conditional_after, entry, groups, batch_size)
+        return self._like(input, query.cumulative_hazard(times), numpy)
+
+    def predict_risk(
+        self,
+        input: Any,
+        horizon: ArrayLike,
+        *,
+        conditional_after: ArrayLike | None = None,
+        entry: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+        batch_size: int | None = None,
+        numpy: bool | None = None,
+    ) -> Values:
+        """Return the chance of an event by one `horizon`, or by each row's, shape (subjects,)."""
+        query = self._query(input, conditional_after, entry, groups, batch_size)
+        return self._like(input, query.risk(horizon), numpy)
+
+    def predict_quantile(
+        self,
+        input: Any,
+        q: ArrayLike = 0.5,
+        *,
+        conditional_after: ArrayLike | None = None,
+        entry: None = None,
+        groups: None = None,
+        batch_size: int | None = None,
+        numpy: bool | None = None,
+    ) -> Values:
+        """Return when the risk reaches `q`, by default the median, or `inf` if not in follow-up.
+
+        The shape is (subjects,) for one `q`, and otherwise (subjects, len(q)).
+        """
+        query = self._query(input, conditional_after, entry, groups, batch_size)
+        return self._like(input, query.quantile(q), numpy)
+
+    predict_median = predict_quantile
+
+    def predict_restricted_mean(
+        self,
+        input: Any,
+        horizon: ArrayLike | None = None,
+        *,
+        conditional_after: ArrayLike | None = None,
+        entry: None = None,
+        groups: None = None,
+        batch_size: int | None = None,
+        numpy: bool | None = None,
+    ) -> Values:
+        """Return the mean event-free time up to one `horizon`, or each row's, shape (subjects,).
+
+        The default is the end of follow-up. With `conditional_after` there is no default.
+        """
+        query = self._query(input, conditional_after, entry, groups, batch_size)
+        return self._like(input, query.restricted_mean(horizon), numpy)
+
+    def _query(
+        self,
+        input: Any,
+        conditional_after: ArrayLike | None,
+        entry: ArrayLike | None,
+        groups: ArrayLike | None,
+        batch_size: int | None,
+        eval_: bool = True,
+    ) -> Query:
+        check_aligned(*leaves(input), conditional_after, entry, groups)
+        source = self._objective.source(input, batch_size, eval_)
+        return Query(source, conditional_after, entry, groups)
+
+    def _like(
+        self, input: Any, values: np.ndarray, numpy: bool | None, to_cpu: bool = False
+    ) -> Values:
+        if wants_numpy(input, numpy):
+            return values
+        # Apple's GPUs have no double precision.
+        return torch.from_numpy(values).to(
+            "cpu" if to_cpu or self.device.type == "mps" else self.device
+        )
+
+    # Files
+
+    def save_model_weights(self, path: File, **kwargs: Any) -> None:
+        """Save the weights and all else that predictions need. `kwargs` go to `torch.save`."""
+        if self._session is not None and path in self._session.checkpoints:
+            self._session.checkpoints[path] = copy_weights(self.module)
+        else:
+            net_files.write(path, self._KIND, self._state(), **kwargs)
+
+    def load_model_weights(self, path: File, **kwargs: Any) -> None:
+        """Load a file of `save_model_weights`. `kwargs` go to `torch.load`."""
+        if self._session is None or path not in self._session.checkpoints:
+            self._load(net_files.read(path, self._KIND, **kwargs), path)
+        elif self._session.checkpoints[path] is not None:
+            self.module.load_state_dict(self._session.checkpoints[path])
+
+    def save_net(self, path: File, **kwargs: Any) -> None:
+        """Save the net itself too, so that `load_net` needs no net of the same shape."""
+        net_files.write(path, self._KIND, self._state() | {"net": self.net}, **kwargs)
+
+    def load_net(self, path: File, **kwargs: Any) -> nn.Module:
+        """Load a file of `save_net`, and train its net from now on."""
+        state = net_files.read(path, self._KIND, **kwargs)
+        if not isinstance(state.get("net"), nn.Module):
+            raise ValueError(f"{path} was not written by {type(self).__name__}.save_net.")
+        self._load(state, path, state["net"])
+        return self.net
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out what belongs to one fit: callbacks, and the last batch's graph."""
+        passing = ("batch_loss", "batch_metrics", "_session")
+        return {k: v for k, v in vars(self).items() if k not in passing} | {"callbacks": None}
+
+    def _options(self) -> dict[str, Any]:
+        """Return the constructor's keywords."""
+        names = ("gamma", "eps", "average_weights", "distributed", "random_state")
+        return {name: getattr(self, name) for name in names}
+
+    def _state(self) -> dict[str, Any]:
+        if self._session is not None and self._KIND != "DHA":
+            self._objective.calibrate(self._session.feed.rows, Ranks(False))
+        return {"learned": self._objective.learned(), "weights": copy_weights(self.module)}
+
+    def _to_file(self) -> dict[str, Any]:
+        self._objective.fitted_spec()
+        state = self._state()
+        state["weights"] = {name: value.cpu().numpy() for name, value in state["weights"].items()}
+        return state | {"options": self._options(), "net": net_files.describe(self.net)}
+
+    @classmethod
+    def _from_file(cls, state: dict[str, Any], device: Device, net: nn.Module | None) -> Self:
+        weights = {name: torch.tensor(array) for name, array in state["weights"].items()}
+        net = net_files.rebuild(state["net"], weights) if net is None else net
+        model = cls(net, device=device, **state["options"])
+        model._load(state | {"weights": weights}, "The file")
+        return model
+
+    def _load(self, state: dict[str, Any], source: File, net: nn.Module | None = None) -> None:
+        objective, device = self._objective, self.device
+        with optimizers.undone_on_error(self, objective), torch.random.fork_rng([]):
+            self.net = self.net if net is None else net
+            try:
+                objective.restore(state["learned"])
+                objective.move(device)
+                self.module.load_state_dict(state["weights"])
+            except (RuntimeError, KeyError, TypeError) as error:
+                raise ValueError(f"{source} does not match this model's net: {error}") from error
+        self.module.eval()
+        self.optimizer.optimizer.state.clear()
+        optimizers.track(self.optimizer.optimizer, objective, replaced=net is not None)

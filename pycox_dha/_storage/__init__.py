@@ -1,0 +1,1 @@
+"""Models to and from files: `codec` makes JSON and arrays of a state, and `files` stores them."""

@@ -1,0 +1,130 @@
+"""One file a model: safetensors arrays, with JSON in the header and nothing that can run."""
+
+import hashlib
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from pycox_dha._storage import format_1
+from pycox_dha._storage.codec import decode, encode
+
+if TYPE_CHECKING:
+    import torch
+
+FORMAT = 2
+_KEY, _CHECKSUM, _BLANK = "pycox_dha", "sha256", b"0" * 64
+_NEURAL = ("DHA", "HarmonicCoxPH")
+_MODELS = (*_NEURAL, "DHASurvivalAnalysis", "HarmonicCoxSurvivalAnalysis", "HarmonicCoxFitter")
+
+
+def save(model: object, path: str | os.PathLike[str]) -> None:
+    """Write a fitted model of this package to one file.
+
+    The file holds no pickle and no training rows. It replaces an earlier one at `path` only once
+    it is complete.
+    """
+    kind = type(model).__name__
+    if kind not in _MODELS or type(model) is not _model_class(kind):
+        raise TypeError(
+            f"save takes this package's own models, not a {kind}. From a search, save "
+            "`best_estimator_`. A Pipeline or a subclass can only be pickled."
+        )
+    arrays: dict[str, np.ndarray] = {}
+    state = encode(_model_class(kind)._to_file(model), arrays)
+    header = json.dumps({"format": FORMAT, "model": kind, "state": state})
+    content = safetensors.numpy.save(arrays, {_KEY: header, _CHECKSUM: _BLANK.decode()})
+    with replacing(path) as file:
+        file.write(_with_checksum(content, _BLANK, hashlib.sha256(content).hexdigest().encode()))
+
+
+def load(
+    path: str | os.PathLike[str],
+    net: "torch.nn.Module | None" = None,
+    *,
+    device: "torch.device | str | None" = None,
+) -> Any:
+    """Read a model that `save` wrote. No code from the file runs.
+
+    Parameters
+    ----------
+    path
+        The file.
+    net
+        For a `DHA` or `HarmonicCoxPH` on a net of your own, a net of the same shape. It receives
+        the stored weights. The nets in `pycox_dha.nets` are rebuilt without this.
+    device
+        Where a net is to run, wherever it was trained. The default is the GPU if there is one.
+    """
+    content = Path(path).read_bytes()
+    with _damaged(f"{path} is damaged, or was not written by pycox_dha.save.", ValueError):
+        arrays = safetensors.numpy.load(content)
+        metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])[
+            "__metadata__"
+        ]
+        header = json.loads(metadata[_KEY])
+        version, kind = int(header["format"]), _MODELS[_MODELS.index(header["model"])]
+    check_format(version, path)
+    if version > 1 or _CHECKSUM in metadata:
+        stored = metadata.get(_CHECKSUM, "")
+        if hashlib.sha256(_with_checksum(content, stored.encode(), _BLANK)).hexdigest() != stored:
+            raise ValueError(f"{path} is damaged: it does not match its checksum.")
+    if net is not None and kind not in _NEURAL:
+        raise TypeError(f"{path} holds a {kind}, which takes no net.")
+    with _damaged(f"{path} is damaged: it does not describe a whole model."):
+        state = decode(header["state"], arrays)
+        state = format_1.upgrade(kind, state) if version == 1 else state
+        return _model_class(kind)._from_file(state, device, *[net] * (kind in _NEURAL))
+
+
+def check_format(version: int, path: object) -> None:
+    """Refuse a file from a later release."""
+    if version > FORMAT:
+        raise ValueError(
+            f"{path} has format {version}, and this version of pycox-dha reads up to {FORMAT}. "
+            "Upgrade pycox-dha to open it."
+        )
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """Yield a file that takes the place of `path` only if the block succeeds."""
+    path = Path(path).resolve()  # write through a link, not over it
+    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        with partial.open("xb") as file:
+            if path.exists():
+                shutil.copymode(path, partial)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _model_class(kind: str) -> Any:
+    return getattr(import_module("pycox_dha"), kind)
+
+
+def _with_checksum(content: bytes, old: bytes, new: bytes) -> bytes:
+    field = b'"' + _CHECKSUM.encode() + b'":"'
+    return content.replace(field + old, field + new, 1)
+
+
+@contextmanager
+def _damaged(message: str, *also: type[Exception]) -> Iterator[None]:
+    kinds: Any = (safetensors.SafetensorError, LookupError, TypeError, AttributeError, *also)
+    try:
+        yield
+    except kinds as error:
+        raise ValueError(message) from error

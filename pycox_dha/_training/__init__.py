@@ -1,0 +1,1 @@
+"""Training that knows no model and no host: objectives, their batches, and the one loop."""

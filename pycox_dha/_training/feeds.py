@@ -1,0 +1,138 @@
+"""From a user's arrays or stream to the batches of one fit, with the objective adapted to them."""
+
+import hashlib
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from pycox_dha._data.checks import check_count
+from pycox_dha._data.outcome import Outcome, as_outcome
+from pycox_dha._data.subjects import assign_folds, repeat_counts
+from pycox_dha._torch.inputs import Inputs, is_matrix, leaves, take_rows
+from pycox_dha._training.batches import Batch, MemoryBatches, StreamBatches
+from pycox_dha._training.objective import Objective, Rows, as_pair
+from pycox_dha._training.ranks import Ranks
+from pycox_dha._training.samples import StreamSample, sample_inputs
+
+
+class Feed(NamedTuple):
+    """This process's part of one fit: `rows` holds its training and any held-out rows."""
+
+    train: Iterable[Batch]
+    val: Iterable[Batch] | None
+    rows: Iterable[Rows]
+    steps: int  # in an epoch
+
+
+def from_memory(
+    objective: Objective,
+    ranks: Ranks,
+    data: tuple[Any, Any],
+    *,
+    groups: ArrayLike | None,
+    batch_size: int | None,
+    shuffle: bool,
+    val_data: Any,
+    val_batch_size: int,
+    needs_validation: bool,
+) -> Feed:
+    """Batch ``(input, target)``. Without `val_data`, `needs_validation` holds rows out."""
+    objective.describe(data[0], one_batch=False)
+    inputs, outcome = objective.read(data, groups)
+    if outcome.subjects is None and is_matrix(inputs):
+        matrix, outcome = repeat_counts(inputs[0].numpy(), outcome)
+        inputs = (torch.from_numpy(matrix),)
+    # Under torchrun, rows that every process holds are shared out among them.
+    shared = ranks.size == 1 or len(set(ranks.gather(_digest(inputs, outcome)))) == 1
+    mine = slice(ranks.rank, None, ranks.size) if shared else slice(None)
+    parts = [(inputs, outcome)] if shared else ranks.gather((sample_inputs([inputs]), outcome))
+    n_rows = _adapt(objective, parts, ranks)
+    encoded, train = objective.encode(inputs, outcome), torch.arange(len(outcome))
+
+    val: Iterable[Batch] | None = None
+    check_count(val_batch_size, "val_batch_size")
+    if isinstance(val_data, DataLoader):
+        val = StreamBatches(val_data, objective.batch)
+    elif val_data is not None:
+        given = objective.batch(val_data)
+        val = MemoryBatches(given, torch.arange(given.size)[mine], val_batch_size, False)
+    elif needs_validation:
+        train, held = hold_out(objective, outcome)
+        val = MemoryBatches(encoded, held[mine], val_batch_size, False)
+    size = default_batch_size(objective, n_rows) if batch_size is None else batch_size
+    size = math.ceil(check_count(size, "batch_size") / ranks.size)
+    batches = MemoryBatches(encoded, train[mine], size, shuffle)
+    rows = [(take_rows(inputs, mine), outcome.take(mine))]
+    return Feed(batches, val, rows, _steps(len(batches), ranks))
+
+
+def from_stream(
+    objective: Objective, ranks: Ranks, loader: Iterable[Any], val_loader: Iterable[Any] | None
+) -> Feed:
+    """Read a stream once, to check it and to adapt the objective to a sample of it."""
+    batches, outcomes = StreamBatches(loader, objective.batch), StreamSample()
+    val = None if val_loader is None else StreamBatches(val_loader, objective.batch)
+
+    def first_pass() -> Iterator[Inputs]:
+        for data in loader:
+            if not outcomes.n_batches:
+                objective.describe(as_pair(data, "A batch")[0], one_batch=True)
+            inputs, outcome = objective.read(data)
+            outcomes.add(outcome)
+            yield inputs
+
+    inputs = sample_inputs(first_pass())
+    if ranks.any(not inputs):
+        raise ValueError("The DataLoader yields no batches. Every process needs one.")
+    _adapt(objective, ranks.gather((inputs, outcomes.result()[0])), ranks)
+    rows = StreamBatches(loader, objective.read)
+    return Feed(batches, val, rows, _steps(outcomes.n_batches, ranks))
+
+
+def hold_out(objective: Objective, outcome: Outcome) -> tuple[Tensor, Tensor]:
+    """Return the positions of the training rows, and of an eighth of the subjects."""
+    if objective.split_seed is None:
+        objective.split_seed = int(torch.randint(2**31, ()))
+    n_folds = max(8, len(outcome) // 50_000)
+    held = torch.from_numpy(assign_folds(outcome, n_folds, objective.split_seed) == 0)
+    if not held.any():
+        raise ValueError("Validation needs at least 8 subjects. Give `epochs` or `val_data`.")
+    return torch.nonzero(~held)[:, 0], torch.nonzero(held)[:, 0]
+
+
+def default_batch_size(objective: Objective, n_rows: int) -> int:
+    """Return the power of two nearest to ``4 sqrt(n_rows)``, within limits."""
+    size = 2 ** round(math.log2(4 * math.sqrt(n_rows)))
+    return int(np.clip(size, objective.least_batch_size, 4096))
+
+
+def _adapt(objective: Objective, parts: list[Rows], ranks: Ranks) -> int:
+    """Adapt to all processes' `parts`, identically in each, and count their rows."""
+    inputs = parts[0][0] if len(parts) == 1 else sample_inputs(x for x, _ in parts)
+    whole = Outcome.join([replace(outcome, subjects=None) for _, outcome in parts])
+    objective.adapt(inputs, as_outcome(whole, n_causes=objective.n_causes))
+    if ranks.size > 1:
+        weights = {name: value.cpu() for name, value in objective.module.state_dict().items()}
+        objective.module.load_state_dict(ranks.gather(None if ranks.rank else weights)[0] or {})
+    return len(whole)
+
+
+def _steps(n_batches: int, ranks: Ranks) -> int:
+    counts = ranks.gather(n_batches)
+    if not min(counts):
+        raise ValueError("There are too few rows to give every process a batch.")
+    return max(counts)
+
+
+def _digest(inputs: Inputs, outcome: Outcome) -> bytes:
+    digest = hashlib.sha256(outcome.durations.tobytes())
+    for tensor in leaves(take_rows(inputs, slice(None, None, 1 + len(outcome) // 64))):
+        digest.update(tensor.numpy().tobytes())
+    return digest.digest()
