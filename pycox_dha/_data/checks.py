@@ -6,11 +6,13 @@ from collections.abc import Hashable, Iterable, Sequence
 from numbers import Integral
 from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
 MAX_PREDICTED_VALUES = 2**29  # 4 GiB of float64
+_PROBED_ROWS = 10_000
 NUMBER_KINDS = ("integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty")
 
 
@@ -30,6 +32,21 @@ def listed(items: Iterable[object], most: int = 12) -> str:
     """Quote the first few of `items` for a message."""
     names = [repr(item.item() if isinstance(item, np.generic) else item) for item in items]
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def as_pandas(table: Any) -> Any:
+    """Return a polars, pyarrow or similar table as a pandas one, and anything else as it is.
+
+    Such a table has no row labels, so check the alignment of inputs before this.
+    """
+    if isinstance(table, np.ndarray | pd.DataFrame | pd.Series | tuple | list):
+        return table
+    frame = nw.from_native(table, pass_through=True)
+    if isinstance(frame, nw.LazyFrame):
+        raise TypeError("The table is lazy. Pass its rows, as from `.collect()`.")
+    if frame is table and hasattr(table, "schema") and hasattr(table, "__arrow_c_stream__"):
+        frame = nw.from_arrow(table, backend="pyarrow")  # one batch of a larger table
+    return frame.to_pandas() if isinstance(frame, nw.DataFrame) else table
 
 
 def as_numbers(values: Any, name: str) -> np.ndarray:
@@ -73,6 +90,29 @@ def as_vector(values: ArrayLike, name: str) -> np.ndarray:
     refuse_rows(~np.isfinite(array), array, f"{name} is NaN or infinite", "Fix or drop those.")
     refuse_rows(array < 0, array, f"{name} is negative", "Give raw values, not standardised ones.")
     return array
+
+
+def as_counts(values: ArrayLike, name: str) -> np.ndarray:
+    """Return how many people each row stands for, as flat float64."""
+    array = as_vector(values, name)
+    advice = "It counts identical rows. Give other weights as sampling weights."
+    refuse_rows(array % 1 != 0, array, f"{name} is not a whole number", advice)
+    return array
+
+
+def warn_if_counts(
+    weights: np.ndarray, covariates: pd.DataFrame, instead: str, category: type[Warning]
+) -> None:
+    """Warn of an aggregated table: whole weights, on rows that mostly share their covariates."""
+    if weights.max() <= 1 or not np.ptp(weights) or (weights % 1).any():
+        return
+    if covariates.iloc[:_PROBED_ROWS].duplicated().mean() >= 0.5:
+        warn(
+            f"The weights look like counts, but are read as sampling weights: the data are worth "
+            f"{len(weights):,} people, not {weights.sum():,.0f}. If they count identical rows, "
+            f"give them as {instead}. If not, divide them by their mean.",
+            category,
+        )
 
 
 def as_times(times: ArrayLike, name: str = "times") -> np.ndarray:

@@ -8,7 +8,14 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from pycox_dha._data.checks import as_vector, check_aligned, listed, refuse_rows, select_columns
+from pycox_dha._data.checks import (
+    as_pandas,
+    as_vector,
+    check_aligned,
+    listed,
+    refuse_rows,
+    select_columns,
+)
 
 Positions = np.ndarray | slice
 # What a table of outcomes calls each field.
@@ -182,6 +189,8 @@ def _fields(y: object) -> dict[str, Any]:
     """Return the unchecked fields of `y` by name."""
     if isinstance(y, Outcome):
         return vars(y) | {"subjects": None}
+    if (table := as_pandas(y)) is not y:
+        return {k: v if v is None else v.array for k, v in _fields(table).items()}  # no labels
     if isinstance(y, np.ndarray) and (names := y.dtype.names):
         if {"duration", "event"} <= set(names):
             y = pd.DataFrame(y)

@@ -1,12 +1,15 @@
-"""The harmonic-mean weight, for NumPy arrays and torch tensors alike."""
+"""The harmonic-mean weight, for arrays and tensors alike, and how strong the events let it be."""
 
 import math
 from dataclasses import dataclass
 from numbers import Real
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+
+Gamma = float | Literal["auto"]
+AUTO_GAMMAS = tuple(10 ** (quarter / 4) for quarter in (4, 3, 2, 1, 0))  # strongest first
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,13 @@ class HarmonicWeights:
         for name, value, least in (("gamma", self.gamma, 1), ("eps", self.eps, 0)):
             if not isinstance(value, Real) or not least <= float(value) < math.inf:
                 raise ValueError(f"{name} must be a number of at least {least}, but is {value!r}.")
+
+    @classmethod
+    def strongest(cls, gamma: Gamma, eps: float) -> "HarmonicWeights":
+        """Check a user's arguments, and return the weights that enough events would give."""
+        if isinstance(gamma, str) and gamma != "auto":
+            raise ValueError(f"gamma must be 'auto' or a number of at least 1, but is {gamma!r}.")
+        return cls(AUTO_GAMMAS[0] if gamma == "auto" else gamma, eps)
 
     @property
     def power(self) -> float:
@@ -42,3 +52,21 @@ class HarmonicWeights:
         log_weights = self.log(scores - np.average(scores, weights=sample_weights))
         weights = np.exp(log_weights - log_weights.max())
         return weights / np.average(weights, weights=sample_weights)
+
+
+def effective_number(weights: np.ndarray) -> float:
+    """Return Kish's ``sum(w)**2 / sum(w**2)``: how many equal weights would be as precise."""
+    return float(weights.sum() ** 2 / max(weights @ weights, 1e-300))
+
+
+def needed_events(n_columns: int) -> int:
+    """Return the effective number of events below which reweighting inflates effects."""
+    return 30 + 5 * n_columns
+
+
+def too_few_events(gamma: float, effective: float, needed: int) -> str:
+    """Return the warning for an explicit `gamma` that the events do not support."""
+    return (
+        f"The events are too few for gamma={gamma:g}: under its weights they are worth "
+        f"{effective:.0f}, and {needed} are needed. Expect inflated effects. Use gamma='auto'."
+    )
