@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pycox_dha._data.checks import check_count
-from pycox_dha._maths.weights import HarmonicWeights
+from pycox_dha._maths.likelihood import event_density
+from pycox_dha._maths.weights import AUTO_GAMMAS, Gamma, HarmonicWeights, needed_events
 
 __all__ = ["DHALoss", "HarmonicCoxPHLoss"]
 
@@ -26,6 +27,12 @@ class DHALoss(nn.Module):
     censored row has no first term. The value and its gradient are unbiased. After ``eval()``
     the draws give way to Gauss-Legendre nodes, so the loss is deterministic.
 
+    For an event that is known only to lie in :math:`(t, u]`, the first term becomes
+
+    .. math:: -\log \int_t^u \lambda_k(v) \exp\Big(-\int_t^v \sum_c \lambda_c\Big) dv,
+
+    from one draw in each of several equal slices of the interval.
+
     Parameters
     ----------
     n_time_samples
@@ -42,6 +49,7 @@ class DHALoss(nn.Module):
     >>> loss = DHALoss()
     >>> times = loss.times(durations)
     >>> loss(net(x, times), durations, events).backward()
+    >>> loss(net(x, loss.times(lower, upper=upper)), lower, upper=upper).backward()
     """
 
     def __init__(
@@ -61,22 +69,34 @@ class DHALoss(nn.Module):
         self.n_nodes = check_count(n_nodes, "n_nodes")
 
     def times(
-        self, durations: Tensor, entry: Tensor | None = None, widths: Tensor | None = None
+        self,
+        durations: Tensor,
+        entry: Tensor | None = None,
+        widths: Tensor | None = None,
+        *,
+        upper: Tensor | None = None,
+        n_slices: int = 6,
     ) -> Tensor:
-        """Return where to evaluate the net, shape (n, 1 + M): the event, then the draws.
+        """Return where to evaluate the net, shape (n, J + M): the event, then the draws.
 
-        The arguments are as in `forward`.
+        J is `n_slices` with `upper` or `widths`, and otherwise 1. The rest is as in `forward`.
         """
         stop = durations.reshape(-1, 1)
         stop = stop if stop.is_floating_point() else stop.float()
+        if upper is not None:
+            stop, widths = _interval(stop, upper, entry)
         if self.training:
             draws = stop.new_empty(len(stop), 1 + self.n_time_samples).uniform_()
             place, draws = draws[:, :1], draws[:, 1:]
             if self.sampler == "stratified":
                 slices = torch.arange(self.n_time_samples, device=stop.device)
                 draws = (draws + slices) / self.n_time_samples
+            if widths is not None and n_slices > 1:
+                # Mirrored in every other slice, the draws integrate a straight line exactly.
+                slices = torch.arange(n_slices, device=stop.device)
+                place = (slices + torch.where(slices % 2 == 0, place, 1 - place)) / n_slices
         else:
-            place = stop.new_full((1, 1), 0.5)
+            place = _gauss_legendre(n_slices, stop.dtype, stop.device)[0]
             draws = _gauss_legendre(self.n_nodes, stop.dtype, stop.device)[0]
         event = stop if widths is None else torch.addcmul(stop, widths.reshape(-1, 1), place)
         if entry is None:
@@ -87,10 +107,11 @@ class DHALoss(nn.Module):
         self,
         phi: Tensor,
         durations: Tensor,
-        events: Tensor,
+        events: Tensor | None = None,
         entry: Tensor | None = None,
         weights: Tensor | None = None,
         *,
+        upper: Tensor | None = None,
         widths: Tensor | None = None,
         log_risk: Tensor | None = None,
     ) -> Tensor:
@@ -98,55 +119,74 @@ class DHALoss(nn.Module):
 
         Parameters
         ----------
-        phi : shape (n, 1 + M) or (n, 1 + M, n_causes)
+        phi : shape (n, J + M) or (n, J + M, n_causes)
             The net's output at `times`.
         durations, events, entry, weights : shape (n,) or (n, 1)
             The fields of a `Target`.
+        upper : shape (n,), optional
+            Makes `durations` lower bounds: the event lies in ``(durations, upper]``, with `inf`
+            for no event yet. `events` is then needed only to name the causes.
         widths : shape (n,), optional
-            Marks an event as known only to lie within this long after its duration.
-        log_risk : shape (n, 1 + M), optional
+            The same as ``upper - durations``, with each chance taken per unit of its width.
+        log_risk : shape (n, J + M), optional
             What sets the harmonic weights. The default is the log of the hazard over the
             batch's events per unit of exposure.
         """
-        size = self.n_time_samples if self.training else self.n_nodes
-        events, exposure = events.reshape(-1), durations.reshape(-1)
-        if phi.shape[:2] != (len(events), 1 + size):
+        size, stop = (
+            self.n_time_samples if self.training else self.n_nodes,
+            durations.reshape(-1, 1),
+        )
+        one_cause = phi.ndim == 2 or phi.shape[2] == 1
+        if upper is not None:
+            stop, widths = _interval(stop.to(phi), upper, entry)
+            events = upper.isfinite() if events is None and one_cause else events
+        if events is None:
+            raise TypeError("The loss needs `events`, unless there is one cause and `upper`.")
+        events, n_slices = events.reshape(-1), 1 if widths is None else phi.shape[1] - size
+        if phi.shape[:2] != (len(events), max(n_slices, 1) + size):
             raise ValueError(
                 f"phi has shape {tuple(phi.shape)}, but must be the net's output at "
-                f"`loss.times(durations)`, of shape {(len(events), 1 + size)}."
+                f"`loss.times(durations)`, of shape {(len(events), max(n_slices, 1) + size)}."
             )
-        if entry is not None:
-            exposure = exposure - entry.reshape(-1)
         rates = F.softplus(phi)
-        one_cause = phi.ndim == 2 or phi.shape[2] == 1
         total = rates.reshape(len(phi), -1) if one_cause else rates.sum(dim=2)
-        at_event, at_draws = total.split([1, size], dim=1)
-        own = at_event
+        own, at_draws = total.split([n_slices, size], dim=1)
+        within = own = own if n_slices == 1 else own * self._shares(n_slices, phi)
         if not one_cause:
-            own = rates[:, 0].gather(1, (events.long() - 1).clamp(min=0)[:, None])
-        if widths is not None:
-            # The chance of an event in the interval, per unit of its width.
-            mass = at_event * widths.reshape(-1, 1) + 1e-7
-            own = own * (torch.expm1(-mass) / -mass)
-        event_weight = (events > 0).to(phi.dtype)[:, None]
-        draw_weight = exposure[:, None] * (
-            1 / size if self.training else _gauss_legendre(size, phi.dtype, phi.device)[1]
-        )
+            cause = (events.long() - 1).clamp(min=0)[:, None, None].expand(-1, n_slices, 1)
+            own = rates[:, :n_slices].gather(2, cause)[..., 0] * self._shares(n_slices, phi)
+        if widths is None:
+            density = own[:, 0]
+        elif one_cause and n_slices > 1:  # for which only the whole interval's hazard matters
+            whole = own.sum(dim=1, keepdim=True)
+            density = event_density(whole, whole * widths.reshape(-1, 1), torch)
+        else:
+            density = event_density(own, within * widths.reshape(-1, 1), torch)
+        log_event = torch.log(density + _TINY)
+        if upper is not None and widths is not None:
+            log_event = log_event + torch.where(widths > 0, widths, 1).log()[:, 0]
+
+        exposure = stop if entry is None else stop - entry.reshape(-1, 1)
+        event_weight, draw_weight = (events > 0).to(phi.dtype), exposure * self._shares(size, phi)
         if weights is not None:
-            weights = weights.reshape(-1, 1)
-            event_weight, draw_weight = event_weight * weights, draw_weight * weights
+            event_weight = event_weight * weights.reshape(-1)
+            draw_weight = draw_weight * weights.reshape(-1, 1)
         if self.reweighting.power:
             if log_risk is None:
                 rate = event_weight.sum().clamp(min=0.5) / (draw_weight.expand_as(at_draws)).sum()
                 log_risk = torch.log(total / rate + _TINY)
             log_weights = self.reweighting.log(log_risk.detach(), torch)
             harmonic = log_weights.flatten().softmax(0).view_as(log_weights) * log_weights.numel()
-            event_weight, draw_weight = (
-                event_weight * harmonic[:, :1],
-                draw_weight * harmonic[:, 1:],
-            )
-        loss = (draw_weight * at_draws).sum() - (event_weight * torch.log(own + _TINY)).sum()
-        return loss / len(events)
+            at_event, at_draws_weight = harmonic.split([n_slices, size], dim=1)
+            if n_slices > 1:  # the mean over the interval, by where its hazard lies
+                at_event = at_event * F.normalize(within.detach() + _TINY, 1, eps=_TINY)
+            event_weight = event_weight * at_event.sum(dim=1)
+            draw_weight = draw_weight * at_draws_weight
+        return ((draw_weight * at_draws).sum() - (event_weight * log_event).sum()) / len(events)
+
+    def _shares(self, size: int, like: Tensor) -> Tensor | float:
+        """Return the share of a span that each of `size` draws or nodes stands for."""
+        return 1 / size if self.training else _gauss_legendre(size, like.dtype, like.device)[1]
 
 
 class HarmonicCoxPHLoss(nn.Module):
@@ -158,12 +198,13 @@ class HarmonicCoxPHLoss(nn.Module):
                     {\sum_i w_i \delta_i}.
 
     Tied rows share one risk set (Breslow), and a batch with no events costs 0.
-    ``gamma=1`` is the plain partial likelihood.
+    ``gamma=1`` is the plain partial likelihood. ``"auto"`` sees one batch at a time, and takes the
+    largest `gamma` up to 10 under whose weights that batch's events are still worth 35.
     """
 
-    def __init__(self, gamma: float = 10.0, eps: float = 0.5) -> None:
+    def __init__(self, gamma: Gamma = "auto", eps: float = 0.5) -> None:
         super().__init__()
-        self.reweighting = HarmonicWeights(gamma, eps)
+        self.reweighting, self.by_batch = HarmonicWeights.strongest(gamma, eps), gamma == "auto"
 
     def forward(
         self,
@@ -198,13 +239,34 @@ class HarmonicCoxPHLoss(nn.Module):
             risk = scores if log_risk is None else log_risk.reshape(-1)[order]
             given = torch.ones_like(risk) if weights is None else weights.reshape(-1)[order]
             given = given.to(risk).clamp(min=_TINY)
-            log_weights = self.reweighting.log(risk - risk @ given / given.sum(), torch)
-            log_weights = (log_weights + given.log()).log_softmax(0) + np.log(len(risk))
             counted = (events.reshape(-1)[order] > 0) & (given > _TINY)
+            log_weights = self._log_weights(risk - risk @ given / given.sum(), given.log(), counted)
+            log_weights = log_weights.log_softmax(0) + np.log(len(risk))
             event_weights = log_weights.masked_fill(~counted, -1e30).softmax(0) * counted
             last_tied = torch.searchsorted(descending, descending, right=True) - 1
         at_risk = torch.logcumsumexp(scores + log_weights, 0).index_select(0, last_tied)
         return event_weights @ (at_risk - scores)
+
+    def _log_weights(self, risk: Tensor, log_given: Tensor, counted: Tensor) -> Tensor:
+        if not self.by_batch:
+            return self.reweighting.log(risk, torch) + log_given
+        powers = risk.new_tensor(np.log10(AUTO_GAMMAS))[:, None]
+        each = self.reweighting.log(powers * risk, torch) + log_given
+        shares = each.masked_fill(~counted, -1e30).softmax(1)
+        enough = (shares.square().sum(dim=1) * needed_events(1) <= 1) | (powers[:, 0] == 0)
+        return each.index_select(0, enough.int().argmax()[None])[0]
+
+
+def _interval(lower: Tensor, upper: Tensor, entry: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return the lower bounds, no earlier than `entry`, and the widths, each of shape (n, 1)."""
+    upper = upper.reshape(-1, 1).to(lower)
+    lower = lower if entry is None else torch.maximum(lower, entry.reshape(-1, 1).to(lower))
+    if (bad := ~(lower <= upper) | lower.isinf()).any():
+        raise ValueError(
+            f"Row {int(bad.nonzero()[0, 0])} has bounds that are missing or reversed. The event "
+            "lies in (lower, upper], after any entry, and upper is inf if there is none yet."
+        )
+    return lower, torch.where(upper.isinf(), 0, upper - lower)
 
 
 @lru_cache

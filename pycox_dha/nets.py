@@ -222,8 +222,7 @@ class SequenceEncoder(nn.Module):
             last = states[:, -1]
         else:
             lengths = lengths.reshape(-1).long()
-            # On a GPU the check would stall every step, and the indexing makes its own.
-            if lengths.is_cpu and ((lengths < 0) | (lengths > histories.shape[1])).any():
+            if ((lengths < 0) | (lengths > histories.shape[1])).any():
                 raise ValueError(f"lengths must be from 0 to the {histories.shape[1]} steps given.")
             last = states[torch.arange(len(states), device=states.device), lengths]
         return last if static is None else torch.cat([last, static.reshape(len(last), -1)], dim=1)

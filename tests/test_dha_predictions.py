@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -120,7 +122,10 @@ def test_log_likelihood_is_in_the_users_unit_and_agrees_with_the_loss(model):
     seen = NEW_TARGET[0] < 20
     x, target = NEW[seen], Target(*NEW_TARGET).take(seen)
     values = model.log_likelihood(x, target)
-    assert model.score_in_batches(x, target)["loss"] == pytest.approx(-values.mean(), abs=1e-3)
+    raw = copy.deepcopy(model)
+    raw._objective.calibration = None  # which enters predictions, and not the loss
+    expected = -raw.log_likelihood(x, target).mean()
+    assert model.score_in_batches(x, target)["loss"] == pytest.approx(expected, abs=1e-3)
     for row, duration, event, value in list(zip(x[:, None], *target[:2], values, strict=False))[
         :10
     ]:

@@ -143,8 +143,9 @@ def test_a_sequence_encoder_learns_a_trend_that_the_last_value_hides():
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_net_that_stops_early_is_still_calibrated(seed):
-    x, (durations, events) = simulate.exponential(2000, seed)
-    durations = np.ceil(durations / 6)
+    rng, x = np.random.default_rng(seed), simulate.exponential(2000, seed + 1)[0]
+    times, exits = np.ceil(rng.exponential(1 / simulate.rate(x)) / 6), rng.integers(1, 6, 2000)
+    durations, events = np.minimum(times, exits), times <= exits
     km = KaplanMeierFitter().fit(durations, events).predict([1, 2, 3])
     mean = fit(x, (durations, events)).predict_surv(x, [1, 2, 3]).mean(axis=0)
     np.testing.assert_allclose(mean, km, atol=0.015)

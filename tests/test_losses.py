@@ -104,7 +104,7 @@ def tied():
 def test_cox_loss_and_gradient_use_true_risk_sets_under_ties(tied):
     scores, durations, events = tied
     given = torch.linspace(0.5, 2, 40, dtype=torch.float64)
-    ours = HarmonicCoxPHLoss()(scores, durations, events, None, given)
+    ours = HarmonicCoxPHLoss(10)(scores, durations, events, None, given)
     expected = cox_by_hand(scores, durations, events, given)
     torch.testing.assert_close(ours, expected)
     torch.testing.assert_close(*(torch.autograd.grad(v, scores) for v in (ours, expected)))

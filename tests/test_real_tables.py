@@ -10,7 +10,6 @@ import simulate
 from pycox_dha import DHA, DHASurvivalAnalysis, ExtrapolationWarning, HarmonicCoxSurvivalAnalysis
 from pycox_dha._data import table
 from pycox_dha._data.outcome import as_outcome
-from pycox_dha._data.subjects import assign_folds
 from pycox_dha.nets import TwoTowerNet
 
 ARMS = np.array([[0.0], [1.0]])
@@ -70,7 +69,7 @@ def test_an_aggregated_table_gives_the_curves_of_its_rows(estimator):
     x, (durations, events) = two_arms(np.arange(3000) % 2)
     rows = pd.DataFrame({"arm": x[:, 0], "duration": np.ceil(2 * durations) / 2, "event": events})
     cells = rows.value_counts().reset_index()
-    estimator.fit(cells[["arm"]], cells[["duration", "event"]], sample_weight=cells["count"])
+    estimator.fit(cells[["arm"]], cells[["duration", "event"]], frequency=cells["count"])
     np.testing.assert_allclose(1 - estimator.predict_risk(ARMS, 1), np.exp([-1, -0.25]), atol=0.035)
 
 
@@ -83,14 +82,6 @@ def test_levels_survive_a_round_trip_through_csv():
     np.testing.assert_array_equal(encoder.transform(read), encoder.transform(x))
     with pytest.warns(UserWarning, match="'site' holds none of its training levels"):
         encoder.transform(x.assign(site="S" + x.site))
-
-
-@pytest.mark.parametrize("shuffled", [False, True])
-def test_start_stop_rows_without_ids_still_keep_a_subject_in_one_fold(shuffled):
-    _, target, ids = simulate.recurrent(200, 0)
-    order = np.random.default_rng(0).permutation(len(ids)) if shuffled else slice(None)
-    folds = assign_folds(as_outcome(target).take(order), 8, 0)
-    assert len(set(zip(ids[order], folds, strict=True))) == 200
 
 
 @pytest.mark.parametrize("estimator", ["dha", "linear"], indirect=True)

@@ -7,6 +7,7 @@ from scipy.sparse import csr_array
 from scipy.special import exprel
 
 from pycox_dha._data.outcome import Outcome
+from pycox_dha._maths.likelihood import event_density
 from pycox_dha._maths.time_scale import TimeScale
 
 
@@ -24,7 +25,7 @@ class HazardCurves:
         The hazard per unit of the clock, at ``scale.nodes``.
     """
 
-    rule = "Each subject's hazard is held at its value there."
+    rule = "Each subject's hazard is held at its value there, less any spike that all share."
 
     def __init__(self, scale: TimeScale, rates: np.ndarray) -> None:
         self.scale, self.rates = scale, rates
@@ -40,7 +41,11 @@ class HazardCurves:
         return rate * self.scale.speed(times)[..., None]
 
     def cumulative_hazard(self, times: np.ndarray, start: np.ndarray | None = None) -> np.ndarray:
-        """Return the hazard of any cause integrated from `start`, shape (T, n)."""
+        """Return the hazard of any cause integrated from `start`, shape (T, n).
+
+        After the part ``p`` of a cell of length ``s``, between rates ``a`` and ``b``, it has grown
+        by ``s (a (1 - (1 - p)**2) + b p**2) / 2``.
+        """
         cell, part, beyond = self._locate(times)
         half = self._steps[cell] / 2
         # Each factor rises with `part` in floating point too, which keeps the sum monotone.
@@ -66,7 +71,9 @@ class HazardCurves:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Count each cause's events from `start`, until one of the `terminal` causes occurs.
 
-        With every cause terminal, the counts are cumulative incidences.
+        A cell with hazard ``h``, of which the share ``e`` is terminal, adds
+        ``share exp(-ended) (1 - exp(-e h)) / e``. With every cause terminal, the counts are
+        cumulative incidences.
 
         Returns
         -------
@@ -77,9 +84,7 @@ class HazardCurves:
         edges = self._cumulative
         if start is not None:
             edges = np.maximum(edges - self.cumulative_hazard(start), 0)
-        # Causes keep one share within a cell. The last "cell" lies past the follow-up.
-        shares = np.concatenate([self.rates[:-1] + self.rates[1:], self.rates[-1:]])
-        shares /= shares.sum(axis=2, keepdims=True)
+        shares = self._shares
         ending = shares[..., terminal].sum(axis=2)
         whole = np.diff(edges, axis=0)
         ended = _running(ending[:-1] * whole)
@@ -121,22 +126,28 @@ class HazardCurves:
         return counts - earlier - repeats(low, times.clip(low, high)), ended
 
     def log_likelihood(self, outcome: Outcome) -> np.ndarray:
-        """Return the log-likelihood of each subject's outcome, shape (1, n)."""
+        """Return ``log(event_density) - H(entry, lower)`` of each subject, shape (1, n).
+
+        An interval that the user gave counts with its chance, and a tied time with its density.
+        """
         opens, closes = (times[None] for times in self.scale.intervals(outcome))
-        events, start = outcome.events, None if outcome.entry is None else outcome.entry[None]
-        rates, tied = self.hazard(closes)[0], (opens < closes)[0]
-        rows, within = np.arange(len(events)), np.zeros(1)
-        if tied.any():
-            chances, within = self.expected_events(closes, opens, np.ones(rates.shape[1], bool))
-            rates[tied] = np.maximum(chances[0, tied] / (closes - opens).T[tied], 1e-300)
-        return (
-            np.log(rates[rows, events - 1]) * (events > 0)
-            + within
-            - self.cumulative_hazard(closes, start)
-        )
+        rows, cause, wide = np.arange(len(outcome)), outcome.events - 1, (opens < closes)[0]
+        density, survived = self.hazard(closes)[0, rows, cause], self.cumulative_hazard(opens)
+        if wide.any():
+            ends = self.cumulative_hazard(closes)
+            edges = np.vstack([self._cumulative, ends]).clip(survived, ends)[:, wide]
+            slices, shares = np.diff(edges, axis=0).T, self._shares[:, rows[wide], cause[wide]].T
+            widths = np.where(outcome.is_interval, 1, (closes - opens)[0])[wide]
+            density[wide] = np.maximum(event_density(shares * slices, slices) / widths, 1e-300)
+        if outcome.entry is not None:
+            survived -= self.cumulative_hazard(outcome.entry[None])
+        return np.log(density) * (outcome.events > 0) - survived
 
     def quantile(self, q: np.ndarray, start: np.ndarray | None) -> np.ndarray:
-        """Return how long after `start` the risk reaches each `q`, (Q, 1), as shape (Q, n)."""
+        """Return how long after `start` the risk reaches each `q`, (Q, 1), as shape (Q, n).
+
+        Within a cell, the part ``p`` passed solves ``a p + (b - a) p**2 / 2 = area``.
+        """
         goal = -np.log1p(-q) + np.zeros(self._total.shape[1])
         if start is not None:
             goal = goal + self.cumulative_hazard(start)
@@ -166,6 +177,12 @@ class HazardCurves:
     def _cumulative(self) -> np.ndarray:
         half = self._steps[:, None] / 2
         return _running(self._total[:-1] * half + self._total[1:] * half)
+
+    @cached_property
+    def _shares(self) -> np.ndarray:
+        """Each cause's share of the hazard in each cell. The last lies past the follow-up."""
+        sums = np.concatenate([self.rates[:-1] + self.rates[1:], self.rates[-1:]])
+        return sums / sums.sum(axis=2, keepdims=True)
 
     @cached_property
     def _stacked(self) -> np.ndarray:

@@ -9,6 +9,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from pycox_dha._data.checks import (
+    as_numbers,
     as_pandas,
     as_vector,
     check_aligned,
@@ -19,7 +20,9 @@ from pycox_dha._data.checks import (
 
 Positions = np.ndarray | slice
 # What a table of outcomes calls each field.
-_COLUMNS = {"duration": "durations", "event": "events", "entry": "entry"}
+_OPTIONAL = {"event": "events", "entry": "entry", "weights": "weights"}
+_TIMES = {"duration": "durations", **_OPTIONAL}
+_BOUNDS = {"lower": "durations", "upper": "upper", **_OPTIONAL}
 
 
 class Target(NamedTuple):
@@ -51,10 +54,15 @@ class Target(NamedTuple):
 class Outcome:
     """What `as_outcome` makes of a user's `y`. Every field has shape (n,).
 
+    A row is known to be event-free over ``(entry, durations]``. Its event, if it has one, lies in
+    ``(durations, upper]``, or at `durations` if the two are equal.
+
     Attributes
     ----------
     durations, events, entry, weights
         As in `Target`. `entry` is None if all are 0.
+    upper
+        None if every event's time is exact. It is infinite in a row with no event.
     subjects
         Each row's subject, numbered from 0, if the user named them.
     """
@@ -63,6 +71,7 @@ class Outcome:
     events: np.ndarray
     entry: np.ndarray | None = None
     weights: np.ndarray | None = None
+    upper: np.ndarray | None = None
     subjects: np.ndarray | None = None
 
     def __len__(self) -> int:
@@ -85,14 +94,35 @@ class Outcome:
         """Each row's sampling weight."""
         return np.broadcast_to(1.0, len(self)) if self.weights is None else self.weights
 
+    @property
+    def is_interval(self) -> np.ndarray:
+        """Whether each row has an event whose time is not exact."""
+        return self.exits > self.durations
+
+    @property
+    def exits(self) -> np.ndarray:
+        """When each row was last seen."""
+        if self.upper is None:
+            return self.durations
+        return np.where(self.events > 0, self.upper, self.durations)
+
+    def as_columns(self) -> dict[str, np.ndarray]:
+        """Return the outcome as a user would give it, without the subjects."""
+        names = _TIMES if self.upper is None else _BOUNDS
+        columns = {column: getattr(self, field) for column, field in names.items()}
+        return {column: values for column, values in columns.items() if values is not None}
+
     @classmethod
     def join(cls, parts: list[Self]) -> Self:
-        """Concatenate outcomes, of which only some may have entries or weights."""
+        """Concatenate outcomes, without their subjects."""
         if len(parts) == 1:
-            return parts[0]
-        fields = ((p.durations, p.events, p.entry_or_zero, p.weights_or_one) for p in parts)
-        durations, events, entry, weights = map(np.concatenate, zip(*fields, strict=True))
-        return cls(durations, events, entry if entry.any() else None, weights)
+            return replace(parts[0], subjects=None)
+        fields = (
+            (p.durations, p.events, p.entry_or_zero, p.weights_or_one, p.exits) for p in parts
+        )
+        durations, events, entry, weights, exits = map(np.concatenate, zip(*fields, strict=True))
+        upper = np.where(events > 0, exits, np.inf) if (exits > durations).any() else None
+        return cls(durations, events, entry if entry.any() else None, weights, upper)
 
 
 def as_outcome(
@@ -103,6 +133,7 @@ def as_outcome(
     weights: ArrayLike | None = None,
     groups: ArrayLike | None = None,
     need_events: bool = True,
+    intervals: bool = False,
     names: Mapping[str, str] | None = None,
 ) -> Outcome:
     """Validate an outcome.
@@ -111,7 +142,8 @@ def as_outcome(
     ----------
     y
         A `Target`, a tuple of its first two to four fields, a structured array, or a table
-        with ``duration``, ``event`` and optionally ``entry``.
+        with ``duration`` and ``event``, or ``lower`` and ``upper``, and optionally ``entry``
+        and ``weights``.
     n_causes
         The highest event code allowed. None allows any.
     n_rows
@@ -122,12 +154,18 @@ def as_outcome(
         The subject of each row.
     need_events
         Whether to refuse an outcome with no events.
+    intervals
+        Whether to accept events that are known only to lie between two times.
     names
         What messages call each field, such as the user's column names.
     """
     given = {k: v for k, v in (_fields(y) | {"sample_weight": weights}).items() if v is not None}
-    label = {field: field for field in given} | dict(names or {})
+    label = {field: field for field in (*given, "events")} | dict(names or {})
     check_aligned(*given.values(), groups)
+    upper = None
+    if "upper" in given:
+        label["durations"] = "lower"
+        given, upper = _bounds(given, n_causes, intervals)
     if "durations" not in given or "events" not in given:
         raise TypeError("The target needs both durations and events.")
     fields = {name: _vector(values, label[name], n_rows) for name, values in given.items()}
@@ -137,21 +175,30 @@ def as_outcome(
     durations, entry = fields["durations"], fields.get("entry")
     events = _event_codes(fields["events"], label["events"], n_causes)
     if entry is not None:
+        exact = events > 0 if upper is None else upper == durations
         refuse_rows(
-            (entry > durations) | ((entry == durations) & (entry > 0) & (events > 0)),
+            (entry > durations) | ((entry == durations) & (entry > 0) & exact),
             entry,
             f"{label['entry']} is not before {label['durations']}",
             "A row is at risk over (entry, duration], both counted from the same origin.",
         )
         entry = entry if entry.any() else None
     factors = [fields[name] for name in ("weights", "sample_weight") if name in fields]
-    outcome = Outcome(durations, events, entry, np.prod(factors, axis=0) if factors else None)
-    if need_events and not outcome.weights_or_one[events > 0].any():
-        raise ValueError(
-            f"{label['events']} has no events (with a weight above zero), so there is nothing to "
-            "learn. Code an event as 1 and censoring as 0."
-        )
+    product = np.prod(factors, axis=0) if factors else None
+    outcome = Outcome(durations, events, entry, product, upper)
+    if need_events:
+        require_events(outcome, label["events"])
     return outcome if groups is None else replace(outcome, subjects=subject_codes(groups, outcome))
+
+
+def require_events(outcome: Outcome, name: str = "events") -> Outcome:
+    """Return `outcome`, unless it has no event."""
+    if not outcome.weights_or_one[outcome.events > 0].any():
+        raise ValueError(
+            f"{name} has no events (with a weight above zero), so there is nothing to learn. "
+            "Code an event as 1 and censoring as 0."
+        )
+    return outcome
 
 
 def group_codes(groups: ArrayLike, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
@@ -171,7 +218,7 @@ def subject_codes(groups: ArrayLike, outcome: Outcome) -> np.ndarray:
     """
     codes, ids = group_codes(groups, len(outcome))
     if outcome.entry is not None:
-        starts, stops = outcome.entry, outcome.durations
+        starts, stops = outcome.entry, outcome.exits
         order = np.lexsort((stops, starts, codes))
         before, after = order[:-1], order[1:]
         overlap = (codes[before] == codes[after]) & (starts[after] < stops[before] * (1 - 1e-9))
@@ -192,26 +239,66 @@ def _fields(y: object) -> dict[str, Any]:
     if (table := as_pandas(y)) is not y:
         return {k: v if v is None else v.array for k, v in _fields(table).items()}  # no labels
     if isinstance(y, np.ndarray) and (names := y.dtype.names):
-        if {"duration", "event"} <= set(names):
+        if {"duration", "event"} <= set(names) or {"lower", "upper"} <= set(names):
             y = pd.DataFrame(y)
         elif len(names) == 2:
             # scikit-survival puts the event first, under any name.
             time_first = y.dtype[1].kind == "b" or names[1] == "event"
             y = tuple(y[name] for name in (names if time_first else names[::-1]))
-    if isinstance(y, pd.DataFrame):
-        select_columns(y, ["duration", "event"])
-        if unknown := [column for column in y.columns if column not in _COLUMNS]:
+    if isinstance(y, pd.DataFrame | Mapping):
+        columns = _BOUNDS if "lower" in y or "upper" in y else _TIMES
+        select_columns(
+            y if isinstance(y, pd.DataFrame) else pd.DataFrame(columns=[*y]), [*columns][:2]
+        )
+        if unknown := [column for column in y if column not in columns]:
             raise ValueError(
-                f"The target has the unknown column {listed(unknown)}. "
-                "Keep only 'duration', 'event' and optionally 'entry'."
+                f"The target has the unknown column {listed(unknown)}. Keep only {listed(columns)}."
             )
-        return {field: y.get(column) for column, field in _COLUMNS.items()}
+        return {field: y.get(column) for column, field in columns.items()}
     if isinstance(y, tuple | list) and 2 <= len(y) <= 4:
         return Target(*y)._asdict()
     raise TypeError(
         "The target y must be (durations, events), a Target, a structured array of event and time, "
-        f"or a DataFrame with 'duration' and 'event', but is a {type(y).__name__}."
+        "or a table with 'duration' and 'event' or with 'lower' and 'upper', but is a "
+        f"{type(y).__name__}."
     )
+
+
+def _bounds(
+    given: dict[str, Any], n_causes: int | None, allowed: bool
+) -> tuple[dict[str, Any], np.ndarray | None]:
+    """Return the other fields, and `upper` if some event's time is not exact."""
+    lower, upper = (
+        as_numbers(given[k], n).reshape(-1).astype(float)
+        for k, n in (("durations", "lower"), ("upper", "upper"))
+    )
+    if len(lower) != len(upper):
+        raise ValueError(f"lower has {len(lower)} values, and upper has {len(upper)}.")
+    advice = "Give 0 as lower if the event came before the first visit."
+    refuse_rows(np.isnan(lower), lower, "lower is missing", advice)
+    refuse_rows(np.isnan(upper), upper, "upper is missing", "Give inf if there is no event yet.")
+    refuse_rows(upper < lower, upper, "upper is below lower", "The event lies in (lower, upper].")
+    seen = np.isfinite(upper)
+    if not allowed and (upper[seen] > lower[seen]).any():
+        raise ValueError(
+            "y is interval-censored, with 'lower' and 'upper'. The Cox models and the ranking and "
+            "Brier scores need exact times. Use DHA or DHASurvivalAnalysis, and the log-likelihood."
+        )
+    if "events" in given:
+        events = _vector(given["events"], "event", len(upper))
+        advice = "Beside bounds, event is the cause, and 0 just where upper is inf."
+        refuse_rows((events > 0) != seen, events, "event contradicts upper", advice)
+    elif (n_causes or 1) > 1:
+        raise ValueError("With several causes, y needs a column 'event' for the cause of each row.")
+    if "entry" in given:  # an event is known to come after the entry
+        entry = _vector(given["entry"], "entry", len(upper))
+        refuse_rows(
+            (upper <= entry) & (entry > 0), upper, "upper is not after entry", "Drop those."
+        )
+        lower = np.where(seen & (lower >= 0), np.maximum(lower, entry), lower)
+    rest = {name: values for name, values in given.items() if name != "upper"}
+    wide = (upper[seen] > lower[seen]).any()
+    return {"events": seen, **rest, "durations": lower}, upper if wide else None
 
 
 def _vector(values: ArrayLike, name: str, n_rows: int | None) -> np.ndarray:

@@ -1,14 +1,82 @@
-"""Which rows are one subject's, which rows stand for many, and how subjects fall into folds."""
+"""Which rows are one person's, so that nobody falls on both sides of a split.
 
+Without ids this is a guess, and both of its errors are mild: rows that are wrongly taken together
+share a fold, and rows that are wrongly merged keep their total weight.
+"""
+
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy.sparse import coo_array, csgraph
 
-from pycox_dha._data.outcome import Outcome
+from pycox_dha._data.checks import as_counts, refuse_rows
+from pycox_dha._data.outcome import Outcome, require_events
 
-_MOST_REPEATS = 200_000
+_MOST_REPEATS = 2**18
+_MOST_PAIRS = 2e8  # of rows to compare; among so many people a net cannot memorise one
+_CROWDED = 1 / 3  # the share of filled cells from which identical records are to be expected
+
+
+def repeat(outcome: Outcome, frequency: ArrayLike | None) -> tuple[np.ndarray, Outcome]:
+    """Return the positions and the outcome of the people whom the rows stand for.
+
+    Past 2**18 people, each row is repeated less often, with more weight. A weight of 0 drops it.
+    """
+    counts = (outcome.weights_or_one > 0).astype(float)
+    if frequency is not None:
+        counts *= row_counts(outcome, frequency)
+    if (counts == 1).all():
+        return np.arange(len(counts)), outcome
+    if not counts.any():
+        require_events(outcome)
+    repeats = np.ceil(counts * min(1, max(_MOST_REPEATS, len(counts)) / counts.sum())).astype(int)
+    rows = np.repeat(np.arange(len(counts)), repeats)
+    people = outcome.take(rows)
+    if (repeats < counts).any():
+        people = replace(people, weights=people.weights_or_one * counts[rows] / repeats[rows])
+    if people.subjects is not None:
+        copy = np.arange(len(rows)) - (repeats.cumsum() - repeats)[rows]
+        people = replace(people, subjects=pd.factorize(people.subjects * repeats.max() + copy)[0])
+    return rows, people
+
+
+def row_counts(outcome: Outcome, frequency: ArrayLike) -> np.ndarray:
+    """Check a user's `frequency` against the outcome."""
+    counts = as_counts(frequency, "frequency")
+    if len(counts) != len(outcome):
+        raise ValueError(f"frequency has {len(counts)} values for {len(outcome)} rows.")
+    if not (counts * outcome.weights_or_one)[outcome.events > 0].any():
+        raise ValueError("No event has a frequency above zero, so there is nothing to learn.")
+    if outcome.subjects is not None:
+        first = np.unique(outcome.subjects, return_index=True)[1][outcome.subjects]
+        advice = "With groups it counts whole subjects, so give each one's rows the same value."
+        refuse_rows(counts != counts[first], counts, "frequency differs within a subject", advice)
+    return counts
+
+
+def arrange(
+    covariates: Sequence[np.ndarray], outcome: Outcome, to_split: bool = True
+) -> tuple[np.ndarray, Outcome]:
+    """Return the positions and the outcome of the rows to train on, in an order of their own.
+
+    Copies become one row with their total weight. Start-stop rows without ids get subjects, if
+    they are `to_split`. `covariates` holds arrays of shape (n, ...).
+    """
+    keys = fingerprints(covariates)
+    order = _own_order(keys, outcome)
+    keys, outcome = keys[order], outcome.take(order)
+    if (cells := _copies(keys, outcome)) is not None:
+        first = np.unique(cells, return_index=True)[1]
+        weights = np.bincount(cells, outcome.weights_or_one)
+        order, keys, outcome = order[first], keys[first], outcome.take(first)
+        outcome = replace(outcome, weights=weights)
+    if to_split and outcome.subjects is None and outcome.entry is not None:
+        outcome = replace(outcome, subjects=_histories(covariates, order, keys, outcome))
+    return order, outcome
 
 
 def assign_folds(outcome: Outcome, n_folds: int, seed: int) -> np.ndarray:
@@ -16,8 +84,8 @@ def assign_folds(outcome: Outcome, n_folds: int, seed: int) -> np.ndarray:
 
     Subjects are lined up by outcome, and each run of `n_folds` is shuffled over the folds.
     """
-    subjects = _linked_rows(outcome) if outcome.subjects is None else outcome.subjects
-    order = np.lexsort([np.bincount(subjects, v) for v in (outcome.durations, -outcome.events)])
+    subjects = np.arange(len(outcome)) if outcome.subjects is None else outcome.subjects
+    order = np.lexsort([np.bincount(subjects, v) for v in (outcome.exits, -outcome.events)])
     runs = np.tile(np.arange(n_folds), (-(-len(order) // n_folds), 1))
     runs = np.random.default_rng(seed).permuted(runs, axis=1)
     runs[0] = np.r_[1, 0, 2:n_folds]  # fold 0 gets an event, but never the only one
@@ -26,39 +94,142 @@ def assign_folds(outcome: Outcome, n_folds: int, seed: int) -> np.ndarray:
     return folds[subjects]
 
 
-def repeat_counts(matrix: np.ndarray, outcome: Outcome) -> tuple[np.ndarray, Outcome]:
-    """Turn an aggregated table, whose weights count identical rows, back into those rows.
+def fingerprints(covariates: Sequence[np.ndarray]) -> np.ndarray:
+    """Return a number for each row, which two rows share only if all their covariates agree.
 
-    Held out whole, a cell of such a table says the opposite of the cells that remain, and its
-    events do not show as ties. Any other table comes back as it is.
+    Their order does not depend on the covariates' units.
     """
-    weights = outcome.weights
-    if weights is None or (weights % 1).any() or not 0 < weights.max() < 2**53:
-        return matrix, outcome
-    counts = weights / np.gcd.reduce(weights.astype(np.int64))
-    if counts.mean() < 2:
-        return matrix, outcome
-    fingerprints = np.vecdot(matrix, np.random.default_rng(0).random(matrix.shape[1]))
-    if len(np.unique(fingerprints)) > len(matrix) / 2:
-        return matrix, outcome
-    repeats = np.ceil(counts * min(1, _MOST_REPEATS / counts.sum())).astype(int)
-    rows = np.repeat(np.arange(len(matrix)), repeats)
-    return matrix[rows], replace(outcome.take(rows), weights=counts[rows] / repeats[rows])
+    keys, random = np.zeros(len(covariates[0])), np.random.default_rng(0)
+    for array in covariates:
+        spread = np.ravel(array.max(axis=0).astype(float) - array.min(axis=0))
+        direction = random.uniform(1, 2, len(spread)) / np.where(spread > 0, spread, np.inf)
+        size = 1 + 2**16 // max(len(direction), 1)
+        for start in range(0, len(keys), size):
+            block = np.ascontiguousarray(array[start : start + size], float)
+            # Unlike a matrix product, vecdot rounds every row alike.
+            keys[start : start + size] += np.vecdot(block.reshape(len(block), -1), direction)
+    return keys
 
 
-def _linked_rows(outcome: Outcome) -> np.ndarray:
-    """Guess the subjects of start-stop rows that came without ids.
+def _own_order(keys: np.ndarray, outcome: Outcome) -> np.ndarray:
+    """Order the rows by time, and equal times by all else, whatever order they came in."""
+    parts = [keys, outcome.events, outcome.entry, outcome.weights, outcome.exits]
+    if outcome.subjects is not None:  # rows may be equal where their subjects are not
+        whole = np.bincount(outcome.subjects, _hash(keys, outcome) >> 32)  # an exact sum
+        parts.append(whole[outcome.subjects] * (np.bincount(outcome.subjects).max() > 1))
+    position = outcome.durations / max(outcome.durations.max(), 1e-300)
+    for i, part in enumerate(parts):
+        if part is not None and (spread := np.ptp(part)):
+            position += (part - part.min()) * (1e-8 / spread / math.sqrt(2 + i) / math.pi**i)
+    return np.argsort(position)
 
-    A row continues the one above it if it starts when that one ends, and likewise any row that
-    is alone in ending then. A wrong guess only puts two people in one fold.
+
+def _copies(keys: np.ndarray, outcome: Outcome) -> np.ndarray | None:
+    """Give the copies of a row one number, counted in order, or return None if there are none.
+
+    Think of a table with a line for each covariate pattern, a column for each outcome, and D
+    cells filled. A cell whose line and column fill ``a`` and ``b`` would be hit about
+    ``(a - 1) b / D`` times by other people. Where that is small, identical subjects are copies.
     """
-    n = len(outcome)
-    if outcome.entry is None:
-        return np.arange(n)
-    ends = pd.Series(np.arange(n), outcome.durations)
-    earlier = ends[~ends.index.duplicated(keep=False)].reindex(outcome.entry, fill_value=-1)
-    follows = np.append(False, outcome.entry[1:] == outcome.durations[:-1])
-    earlier = np.where(follows, np.arange(n) - 1, earlier)
-    rows = np.flatnonzero((earlier >= 0) & (outcome.entry > 0))
-    links = coo_array((np.ones(len(rows)), (rows, earlier[rows])), (n, n))
-    return csgraph.connected_components(links, directed=False)[1]
+    if pd.Index(keys).is_unique:
+        return None
+    subjects = np.arange(len(keys)) if outcome.subjects is None else outcome.subjects
+    rows, times = _hash(keys, outcome), _hash(np.zeros(len(keys)), outcome)
+    first_rows = np.unique(subjects, return_index=True)[1]
+
+    def by_subject(values: np.ndarray) -> np.ndarray:
+        sums = np.zeros(len(first_rows), np.uint64)
+        np.add.at(sums, subjects, values)
+        return pd.factorize(sums)[0]
+
+    cell = by_subject(rows)
+    _, first, size = np.unique(cell, return_index=True, return_counts=True)
+    line, column = pd.factorize(keys[first_rows][first])[0], by_subject(times)[first]
+    a, b = np.bincount(line), np.bincount(column)
+    crowded = (np.maximum(a[line], a.mean()) - 1) * b[column] > _CROWDED * len(size)
+    # Too large a cell to be one person, unless its covariates are its own.
+    crowded |= (size > len(cell) / 50) & (size > 20) & ((a[line] > 1) | (len(a) < 30))
+    copied = ((size > 1) & ~crowded)[cell][subjects]
+    if not copied.any():
+        return None
+    return pd.factorize(
+        np.where(copied, rows + cell[subjects].astype("u8"), ~np.arange(len(keys), dtype="u8"))
+    )[0]
+
+
+def _hash(keys: np.ndarray, outcome: Outcome) -> np.ndarray:
+    fields = [keys, outcome.entry_or_zero, outcome.durations, outcome.exits, outcome.events]
+    table = pd.DataFrame(dict(enumerate(fields)), copy=False)
+    return pd.util.hash_pandas_object(table, index=False, categorize=False).to_numpy()
+
+
+def _histories(
+    covariates: Sequence[np.ndarray], order: np.ndarray, keys: np.ndarray, outcome: Outcome
+) -> np.ndarray:
+    """Guess the subjects of start-stop rows, which are the rows `order` of `covariates`.
+
+    Rows with the same covariates, of which no two overlap in time, are one subject's. So are a
+    row that ends and a row that starts at one time, if each is the other's nearest there. A table
+    of person-periods is refused: it has so many rows a person that a missed link costs too much.
+    """
+    starts, stops = (t.astype(np.float32) for t in (outcome.entry_or_zero, outcome.exits))
+    pattern = pd.factorize(keys)[0]
+    lined_up = np.lexsort((stops, starts, pattern))
+    before, after = lined_up[:-1], lined_up[1:]
+    same = pattern[before] == pattern[after]
+    shared = np.bincount(pattern[after], same & (starts[after] < stops[before]), len(keys)) > 0
+    same &= ~shared[pattern[after]]
+    before, after = before[same], after[same]
+    joins = starts[after][starts[after] == stops[before]]
+    if np.count_nonzero(pd.Index(joins).duplicated()) > max(30, np.count_nonzero(starts) / 2):
+        raise ValueError(
+            "Most rows start where a row with the same covariates ends, as when each person has a "
+            "row for each period. Give `groups=`, the person of each row, so that nobody falls on "
+            "both sides of a split."
+        )
+    ending = np.setdiff1d(np.flatnonzero(stops > starts), before, assume_unique=True)
+    starting = np.setdiff1d(np.flatnonzero(starts > 0), after, assume_unique=True)
+    x = np.hstack([a.reshape(len(a), -1)[:, :256] for a in covariates])
+    links = np.hstack([[before, after], _nearest(x, order, ending, starting, stops, starts)])
+    graph = coo_array((np.ones(links.shape[1]), tuple(links)), (len(keys), len(keys)))
+    return pd.factorize(csgraph.connected_components(graph, directed=False)[1])[0]
+
+
+def _nearest(
+    x: np.ndarray,
+    order: np.ndarray,
+    ending: np.ndarray,
+    starting: np.ndarray,
+    stops: np.ndarray,
+    starts: np.ndarray,
+) -> np.ndarray:
+    """Return the pairs, shape (2, k), that meet in time and are each other's nearest in `x`."""
+    ending, starting = ending[np.argsort(stops[ending])], starting[np.argsort(starts[starting])]
+    times = np.intersect1d(stops[ending], starts[starting])
+    a, b, c, d = (
+        np.searchsorted(at, times, side)
+        for at in (stops[ending], starts[starting])
+        for side in ("left", "right")
+    )
+    sizes = (b - a) * (d - c)
+    pairs = [np.stack([ending[a], starting[c]])[:, sizes == 1]]
+    if not 0 < sizes[sizes > 1].sum() < _MOST_PAIRS:
+        return pairs[0]
+    z = x[order].astype(float)
+    z = (z - z.mean(axis=0)) / z.std(axis=0).clip(1e-300)
+    probe = starting[c[sizes > 1]][:: 1 + len(times) // 200]
+    for column in z.T:  # one that has many values, and keeps them from row to row, names a person
+        kept = pd.Index(starts[probe] + np.pi * column[probe])
+        if kept.isin(stops[ending] + np.pi * column[ending]).mean() > 0.9:
+            column *= min(len(pd.unique(column)) / 10, 1000) + 1
+    for i in np.flatnonzero(sizes > 1):
+        old, new = ending[a[i] : b[i]], starting[c[i] : d[i]]
+        back, forth = _closest(z[new], z[old]), _closest(z[old], z[new])
+        pairs.append(np.stack([old[back], new])[:, forth[back] == np.arange(len(new))])
+    return np.hstack(pairs)
+
+
+def _closest(points: np.ndarray, among: np.ndarray) -> np.ndarray:
+    half = np.vecdot(among, among) / 2
+    blocks = np.array_split(points, 1 + len(points) * len(among) // 2**20)
+    return np.concatenate([(half - block @ among.T).argmin(axis=1) for block in blocks])

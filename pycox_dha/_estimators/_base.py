@@ -1,6 +1,7 @@
 """What both estimators share: reading `X` and `y`, and scikit-survival's output conventions."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
 
@@ -14,9 +15,9 @@ from sksurv.base import SurvivalAnalysisMixin
 from sksurv.functions import StepFunction
 
 from pycox_dha._curves.query import Query, Source
-from pycox_dha._data.checks import check_aligned, listed, per_row
+from pycox_dha._data.checks import as_pandas, check_aligned, listed, per_row, warn_if_counts
 from pycox_dha._data.outcome import Outcome, as_outcome
-from pycox_dha._data.subjects import repeat_counts
+from pycox_dha._data.subjects import repeat
 from pycox_dha._data.table import TableEncoder, as_frame, refuse_outcome_columns
 from pycox_dha._maths.concordance import harrell
 
@@ -48,6 +49,8 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
         y: object,
         sample_weight: ArrayLike | None = None,
         groups: ArrayLike | None = None,
+        *,
+        frequency: ArrayLike | None = None,
     ) -> Self:
         """Fit the encoding and the model.
 
@@ -57,29 +60,40 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
             Numbers, booleans, text and categories, with or without gaps.
         y
             scikit-survival's structured array, or a DataFrame with ``duration``, ``event`` and
-            optionally ``entry``.
+            optionally ``entry``. For DHA, ``lower`` and ``upper`` may take the place of
+            ``duration``.
         sample_weight : shape (n,), optional
-            Non-negative weights. Only their ratios matter.
+            Non-negative sampling weights. Only their ratios matter.
         groups : shape (n,), optional
             The subject of each start-stop row.
+        frequency : shape (n,), optional
+            How many identical people each row stands for. The fit is that of the repeated rows.
         """
         if y is None:
             raise ValueError("fit requires y to be passed, but the target y is None.")
         frame = as_frame(X)
-        check_aligned(X, y, sample_weight, groups)
+        check_aligned(X, y, sample_weight, groups, frequency)
         outcome = as_outcome(
-            y, n_causes=self._n_causes, n_rows=len(frame), weights=sample_weight, groups=groups
+            y,
+            n_causes=self._n_causes,
+            n_rows=len(frame),
+            weights=sample_weight,
+            groups=groups,
+            intervals=self._INTERVALS,
         )
         refuse_outcome_columns(frame, outcome)
-        if not (kept := outcome.weights_or_one > 0).all():
-            frame, outcome = frame[kept], outcome.take(kept)
+        if (weights := outcome.weights) is not None:
+            if groups is None:
+                warn_if_counts(weights, frame, "`frequency=`", UserWarning)
+            # As fractions, which the model inside cannot take for counts.
+            outcome = replace(outcome, weights=weights / (2 * weights.max()))
+        rows, people = repeat(outcome, frequency)
+        frame = frame if people is outcome else frame.iloc[rows]
         encoder = self._new_encoder().fit(frame)
-        encoder.named_ = isinstance(X, pd.DataFrame)
+        encoder.named_ = isinstance(as_pandas(X), pd.DataFrame)
         matrix = encoder.transform(frame)
-        if outcome.subjects is None:
-            matrix, outcome = repeat_counts(matrix, outcome)
         # Nothing is stored until the fit has succeeded, so a failure leaves an earlier one usable.
-        self.__dict__.update(self._fit_model(matrix, outcome), encoder_=encoder)
+        self.__dict__.update(self._fit_model(matrix, people), encoder_=encoder)
         return self
 
     @property
@@ -246,6 +260,7 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
     # What a subclass supplies.
 
     _FUNCTION: type[StepFunction] = StepFunction
+    _INTERVALS = False  # whether it takes interval censoring
 
     @property
     def _n_causes(self) -> int:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -90,15 +91,12 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
                 raise ValueError(
                     "penalizer is for the linear model. A net is stopped early instead."
                 )
-            model = _deep_surv(
-                matrix.shape[1],
-                self.hidden_layers,
-                self._seed(),
-                gamma=self.gamma,
-                eps=self.eps,
-                device=self.device,
-            )
-            model.net[0].adapt(matrix)
+            from pycox_dha._pycox.cox_ph import HarmonicCoxPH
+
+            net = _deep_net(matrix.shape[1], self.hidden_layers, seed := self._seed())
+            net[0].adapt(matrix)
+            options = {name: getattr(self, name) for name in ("gamma", "eps", "device")}
+            model = HarmonicCoxPH(net, distributed=False, random_state=seed, **options)
             model.fit(matrix, outcome, verbose=False, groups=outcome.subjects)
             return {"model_": model, "baseline_": model._objective.baseline}
         coefficients, baseline = self._linear(matrix, outcome)
@@ -139,7 +137,8 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
         return coefficients, Baseline(baseline.times, baseline.cumulative * at_zero)
 
     def _source(self, matrix: np.ndarray) -> Source:
-        return step_source(self.baseline_, self._scores(matrix), self.unique_times_)
+        slope = 1 if isinstance(self.model_, np.ndarray) else self.model_._objective.slope
+        return step_source(self.baseline_, slope * self._scores(matrix), self.unique_times_)
 
     def _model_state(self) -> dict[str, Any]:
         if isinstance(self.model_, np.ndarray):
@@ -151,16 +150,20 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
         if "coefficients" in state:
             self.model_, self.baseline_ = state["coefficients"], state["baseline"]
         else:
-            net = _deep_surv(len(self.encoder_.get_feature_names_out()), state["widths"], 0)
-            self.model_ = type(net)._from_file(state["model"], self.device, net.net)
+            from pycox_dha._neural.net_files import build_for
+            from pycox_dha._pycox.cox_ph import HarmonicCoxPH
+
+            n_columns, widths = len(self.encoder_.get_feature_names_out()), state["widths"]
+            build = partial(_deep_net, n_columns, widths, 0)
+            net = build_for(state["model"]["weights"], build, len(widths))
+            self.model_ = HarmonicCoxPH._from_file(state["model"], self.device, net)
             self.baseline_ = self.model_._objective.baseline
 
 
-def _deep_surv(in_features: int, hidden_layers: Any, seed: int, **options: Any) -> Any:
+def _deep_net(in_features: int, hidden_layers: Sequence[int], seed: int) -> Any:
     import torch
     from torch import nn
 
-    from pycox_dha._pycox.cox_ph import HarmonicCoxPH
     from pycox_dha._torch.layers import Features, SubjectDropout
     from pycox_dha._torch.modes import seeded
 
@@ -172,5 +175,4 @@ def _deep_surv(in_features: int, hidden_layers: Any, seed: int, **options: Any) 
         layers: list[nn.Module] = [Features(in_features, 1)]
         for size, following in itertools.pairwise(sizes):
             layers += [nn.Linear(size, following), nn.SiLU(), SubjectDropout(0.1)]
-        net = nn.Sequential(*layers, nn.Linear(sizes[-1], 1, bias=False))
-    return HarmonicCoxPH(net, distributed=False, random_state=seed, **options)
+        return nn.Sequential(*layers, nn.Linear(sizes[-1], 1, bias=False))

@@ -10,8 +10,10 @@ from sksurv.functions import StepFunction
 from pycox_dha._curves.query import Source
 from pycox_dha._data.checks import check_aligned, check_count
 from pycox_dha._data.outcome import Outcome, as_outcome
+from pycox_dha._data.subjects import arrange
 from pycox_dha._data.table import TableEncoder
 from pycox_dha._estimators._base import Seed, SurvivalEstimator
+from pycox_dha._maths.weights import Gamma
 
 
 class SmoothFunction(StepFunction):
@@ -33,7 +35,8 @@ class DHASurvivalAnalysis(SurvivalEstimator):
     n_causes
         The number of competing causes. Events are coded from 0 (censored) to `n_causes`.
     gamma, eps
-        Harmonic-mean reweighting. ``gamma=1`` is none.
+        Harmonic-mean reweighting. ``gamma=1`` is none, and ``"auto"`` is up to 10, as far as the
+        events support it.
     n_time_samples
         Times drawn for each row in each training step.
     device
@@ -47,17 +50,20 @@ class DHASurvivalAnalysis(SurvivalEstimator):
     ----------
     model_ : DHA
         The fitted model, which takes the output of ``encoder_.transform``.
+    gamma_ : float
+        The strength of reweighting that was used.
     unique_times_ : shape (t,)
         The default times of predictions.
     """
 
     _FUNCTION = SmoothFunction
+    _INTERVALS = True
 
     def __init__(
         self,
         *,
         n_causes: int = 1,
-        gamma: float = 1.0,
+        gamma: Gamma = 1.0,
         eps: float = 0.5,
         n_time_samples: int = 3,
         device: str | None = None,
@@ -73,7 +79,11 @@ class DHASurvivalAnalysis(SurvivalEstimator):
         self.random_state = random_state
 
     model_: Any
-    delayed_entry_: bool
+    _ranked: bool  # whether Harrell's concordance was valid for the training outcome
+
+    @property
+    def gamma_(self) -> float:
+        return self.model_.gamma_
 
     @property
     def unique_times_(self) -> np.ndarray:
@@ -144,13 +154,15 @@ class DHASurvivalAnalysis(SurvivalEstimator):
     def score(self, X: Any, y: object, sample_weight: ArrayLike | None = None) -> float:
         """Return Harrell's concordance, or the mean log-likelihood where that is not valid.
 
-        That is for a model fitted with several causes or with `entry`.
+        That is for a model fitted with several causes, with `entry` or with intervals.
         """
-        if hasattr(self, "model_") and (self.model_.n_causes > 1 or self.delayed_entry_):
-            values = self.log_likelihood(X, y)
-            outcome = as_outcome(y, n_causes=None, weights=sample_weight, need_events=False)
-            return float(np.average(values, weights=outcome.weights))
-        return super().score(X, y, sample_weight)
+        if not hasattr(self, "model_") or self._ranked:
+            return super().score(X, y, sample_weight)
+        values = self.log_likelihood(X, y)
+        outcome = as_outcome(
+            y, n_causes=None, weights=sample_weight, need_events=False, intervals=True
+        )
+        return float(np.average(values, weights=outcome.weights))
 
     @property
     def _n_causes(self) -> int:
@@ -165,19 +177,22 @@ class DHASurvivalAnalysis(SurvivalEstimator):
 
         names, seed = ("n_causes", "gamma", "eps", "n_time_samples", "device"), self._seed()
         options = {name: getattr(self, name) for name in names}
+        ranked = self.n_causes == 1 and outcome.entry is None and outcome.upper is None
+        order, outcome = arrange([matrix], outcome)
+        matrix = matrix[order]
         net = sized_net(matrix, outcome, self.n_causes, seed)
         model = DHA(net, distributed=False, random_state=seed, **options)
         fit_blend(model._objective, matrix, outcome, seed, self.verbose)
-        return {"model_": model, "delayed_entry_": outcome.entry is not None}
+        return {"model_": model, "_ranked": ranked}
 
     def _source(self, matrix: np.ndarray) -> Source:
         return self.model_._objective.source(matrix)
 
     def _model_state(self) -> dict[str, Any]:
-        return {"model": self.model_._to_file(), "delayed_entry": self.delayed_entry_}
+        return {"model": self.model_._to_file(), "ranked": self._ranked}
 
     def _set_model_state(self, state: dict[str, Any]) -> None:
         from pycox_dha._pycox.dha import DHA
 
         self.model_ = DHA._from_file(state["model"], self.device, None)
-        self.delayed_entry_ = state["delayed_entry"]
+        self._ranked = state["ranked"]

@@ -9,6 +9,7 @@ from scipy.interpolate import CubicHermiteSpline, PchipInterpolator
 from scipy.special import xlogy
 
 from pycox_dha._data.outcome import Outcome
+from pycox_dha._maths.intervals import with_exact_times
 from pycox_dha._maths.risk_sets import RiskSets
 
 KINDS = ("marginal", "linear")
@@ -46,6 +47,8 @@ class TimeScale:
         Each cause's share of the events.
     index : shape (t,)
         The default times for predictions.
+    tail
+        The clock's speed past the follow-up, over its speed at the end.
     """
 
     kind: str
@@ -59,6 +62,7 @@ class TimeScale:
     rate: float
     shares: np.ndarray
     index: np.ndarray
+    tail: float = 1.0
 
     @classmethod
     def fit(cls, outcome: Outcome, kind: str, n_causes: int) -> "TimeScale":
@@ -68,14 +72,20 @@ class TimeScale:
             outcome, weights = outcome.take(weights > 0), weights[weights > 0]
         weights = weights / weights.mean()
         origin = 0.0 if outcome.entry is None else float(outcome.entry.min())
-        follow_up = float(outcome.durations.max())
+        follow_up = float(outcome.exits.max())
         if follow_up <= origin:
             raise ValueError("Every duration is 0, so there is no follow-up to learn from.")
+        recorded = None
+        if outcome.upper is not None:
+            recorded = np.unique(
+                _fraction(np.r_[outcome.durations, outcome.exits], origin, follow_up)
+            )
+            outcome = with_exact_times(outcome)
         stops = _fraction(outcome.durations, origin, follow_up)
         earliest = float(np.float32(stops[stops > 0].min() / 2))
         stops = np.maximum(stops, earliest)
         starts = None if outcome.entry is None else _fraction(outcome.entry, origin, follow_up)
-        marginal = _Marginal(Outcome(stops, outcome.events, starts, weights))
+        marginal = _Marginal(Outcome(stops, outcome.events, starts, weights), recorded)
         if kind == "marginal":
             knots, levels = marginal.cumulative_hazard()
             levels = _PACE * levels
@@ -94,6 +104,7 @@ class TimeScale:
             marginal.rate / (follow_up - origin),
             counts / counts.sum(),
             _default_index(outcome, origin, follow_up),
+            _tail(knots, levels, marginal.ties),
         )
 
     def clock(self, times: np.ndarray) -> np.ndarray:
@@ -102,8 +113,9 @@ class TimeScale:
 
     def speed(self, times: np.ndarray) -> np.ndarray:
         """Return the derivative of the clock, always positive."""
-        fraction = np.minimum(_fraction(times, self.origin, self.follow_up), 1)
-        return self._spline(fraction, 1) / (self.follow_up - self.origin)
+        fraction = _fraction(times, self.origin, self.follow_up)
+        speed = self._spline(np.minimum(fraction, 1), 1) / (self.follow_up - self.origin)
+        return speed if self.tail == 1 else np.where(fraction > 1, self.tail * speed, speed)
 
     def time(self, clock: np.ndarray) -> np.ndarray:
         """Invert `clock` within the follow-up."""
@@ -115,35 +127,32 @@ class TimeScale:
         return self.origin + fraction * (self.follow_up - self.origin)
 
     def intervals(self, outcome: Outcome) -> tuple[np.ndarray, np.ndarray]:
-        """Return when each row's recording interval opens and closes.
+        """Return the bounds of each row's event, or twice its time if that is exact or censored.
 
-        The two are one time, except for an event at a tied time. A duration of 0 closes a short
-        first interval.
+        An event at a tied time lies in that time's recording interval. A duration of 0 closes a
+        short first interval.
         """
-        span = self.follow_up - self.origin
-        closes = np.where(
-            outcome.durations > 0, outcome.durations, self.origin + self.earliest * span
-        )
-        if not self.ties.size:
-            return closes, closes
-        last = _fraction(closes, self.origin, self.follow_up)
-        low, high = self.ties[:, np.searchsorted(self.ties[1, :-1], last * (1 - 2e-7))]
-        tied = (outcome.events > 0) & (np.abs(last - high) <= 2e-7 * high)
-        return np.where(tied, self.origin + low * span, closes), closes
+        span, exits = self.follow_up - self.origin, outcome.exits
+        opens = closes = np.where(exits > 0, exits, self.origin + self.earliest * span)
+        if self.ties.size:
+            last = _fraction(closes, self.origin, self.follow_up)
+            low, high = self.ties[:, np.searchsorted(self.ties[1, :-1], last * (1 - 2e-7))]
+            tied = (outcome.events > 0) & (np.abs(last - high) <= 2e-7 * high)
+            opens = np.where(tied, self.origin + low * span, closes)
+        return np.where(outcome.is_interval, outcome.durations, opens), closes
 
     def spans(self, outcome: Outcome) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Return each row's ``(start, stop, width, speed)`` on the clock.
 
-        The row is event-free over ``(start, stop]``. An event at a tied time lies somewhere in
-        the next `width`, and any other at `stop`. `speed` is the clock's at the event.
+        The row is event-free over ``(start, stop]``, and any event lies in the next `width`.
+        `speed` is the clock's mean speed there.
         """
         opens, closes = self.intervals(outcome)
-        entry = outcome.entry_or_zero
-        opens = np.maximum(opens, entry)
+        opens = np.maximum(opens, outcome.entry_or_zero)
         stop, speed = self.clock(opens), self.speed(closes)
         width = self.clock(closes) - stop
         np.divide(width, closes - opens, out=speed, where=width > 0)
-        return self.clock(entry), stop, width, speed
+        return self.clock(outcome.entry_or_zero), stop, width, speed
 
     def net_time(self, clock: Any) -> Any:
         """Return what the net sees of the clock, for an array or a tensor.
@@ -187,13 +196,29 @@ class TimeScale:
 
     def _clock(self, fraction: np.ndarray) -> np.ndarray:
         within = np.minimum(fraction, 1)
-        return self._spline(within) + (fraction - within) * self._spline(1.0, 1)
+        return self._spline(within) + (fraction - within) * (self.tail * self._spline(1.0, 1))
 
 
 def _fraction(times: np.ndarray, origin: float, follow_up: float) -> np.ndarray:
     # Single precision merges times that differ only by rounding, such as 0.3 and 0.1 + 0.2.
     fraction = np.clip((times - origin) / (follow_up - origin), 0, 1e30)
     return fraction.astype(np.float32).astype(float)
+
+
+def _tail(knots: np.ndarray, levels: np.ndarray, ties: np.ndarray) -> float:
+    """Return 1, or if follow-up ends on a spike, the cohort's usual hazard over the spike's.
+
+    A spike is over twice the median hazard of the last quarter, or of three recording intervals.
+    The usual hazard is the mean over the last half or over all the follow-up, whichever is lower.
+    """
+    rates = np.diff(levels) / np.diff(knots)
+    last_interval = np.ptp(ties[:, -1]) if ties.size and ties[1, -1] == 1 else 0
+    recent = 1 - np.clip(3 * last_interval, 0.25, 1) * np.linspace(0.01, 0.99, 49)
+    median = np.median(rates[np.searchsorted(knots[1:-1], recent)])
+    if rates[-1] <= 2 * median:
+        return 1.0
+    mean = min(2 * (levels[-1] - np.interp(0.5, knots, levels)), levels[-1])
+    return float(min(max(mean, median) / rates[-1], 1))
 
 
 def _default_index(outcome: Outcome, origin: float, follow_up: float) -> np.ndarray:
@@ -208,17 +233,20 @@ def _default_index(outcome: Outcome, origin: float, follow_up: float) -> np.ndar
 
 
 class _Marginal:
-    """Events and exposure of the whole cohort, on time scaled to (0, 1]."""
+    """Events and exposure of the whole cohort, on time scaled to (0, 1].
 
-    def __init__(self, outcome: Outcome) -> None:
+    `recorded` lists the times on record, if those are not the outcome's own.
+    """
+
+    def __init__(self, outcome: Outcome, recorded: np.ndarray | None = None) -> None:
         risk_sets = RiskSets(outcome)
         self.times = risk_sets.times
         self.events = risk_sets.events(outcome.weights_or_one)
         at_risk = risk_sets.at_risk(outcome.weights_or_one)
         jumps = np.log1p(self.events / np.maximum(at_risk - self.events, 0.5))  # of -log KM
         tied = (risk_sets.events(np.ones(len(outcome))) > 1) & (jumps > jumps.sum() / 1000)
-        ends = self.times[tied]
-        starts = np.append(0, self.times[:-1])[tied]
+        ends, recorded = self.times[tied], self.times if recorded is None else recorded
+        starts = np.append(0, recorded)[np.searchsorted(recorded, ends)]
         self.ties = np.stack([starts, ends])
         # Tied events leave, on average, this far before the end of their recording interval.
         # With that much less exposure, events over exposure equals the jump in -log KM.
@@ -242,7 +270,7 @@ class _Marginal:
         even = np.arange(1, _CANDIDATES) / _CANDIDATES
         tails = 0.5 ** np.arange(6, 10)
         # Knots are observed times, so that none splits a recording interval.
-        spaced = self.times[np.searchsorted(self.times, even)]
+        spaced = self.times[np.searchsorted(self.times[:-1], even)]
         knots = np.unique(np.r_[fixed, spaced, self.quantiles(np.r_[tails, even, 1 - tails])])
         events, exposure = self._totals(knots)
         removable = ~np.isin(knots[1:-1], fixed)

@@ -1,7 +1,7 @@
 """DeepSurv: a net's log risk, its reweighted partial likelihood and its baseline."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from pycox_dha._curves.query import Source
 from pycox_dha._curves.steps import StepCurves, step_source
-from pycox_dha._data.outcome import Outcome, as_outcome
+from pycox_dha._data.outcome import Outcome, require_events
 from pycox_dha._maths.breslow import Baseline
-from pycox_dha._torch.inputs import Inputs
+from pycox_dha._torch.inputs import Inputs, split_outputs
 from pycox_dha._torch.layers import weight_sum
-from pycox_dha._torch.modes import evaluating
+from pycox_dha._torch.modes import evaluating, full_precision
 from pycox_dha._training.batches import Batch
 from pycox_dha._training.objective import Objective, Output, Rows, as_float64
 from pycox_dha._training.ranks import Ranks
@@ -32,10 +32,11 @@ class CoxLabels(NamedTuple):
 
 
 class CoxObjective(Objective):
-    """``H(x, t) = exp(net(x)) baseline(t)``."""
+    """``H(x, t) = exp(slope net(x)) baseline(t)``."""
 
     # Risk sets and the weights' reference come from the batch, and small ones inflate effects.
-    least_batch_size = 256
+    default_batch_size, least_batch_size = 256, 2
+    slope = 1.0  # the share of the scores that predictions keep
     latest: float | None = None  # where the default times end, if not with the follow-up
     _baseline: Baseline | None = None
     _weight_sum = 0.0  # of the net that the baseline belongs to
@@ -56,7 +57,7 @@ class CoxObjective(Objective):
 
     @baseline.setter
     def baseline(self, baseline: Baseline) -> None:
-        self._baseline, self._weight_sum = baseline, weight_sum(self.net)
+        self._baseline, self._weight_sum, self.slope = baseline, weight_sum(self.net), 1.0
 
     def adapt(self, inputs: Inputs, outcome: Outcome) -> None:
         super().adapt(inputs, outcome)
@@ -70,38 +71,57 @@ class CoxObjective(Objective):
         return CoxLabels(outcome.durations, outcome.events, weights, ranks)
 
     def output(self, module: nn.Module, batch: Batch) -> Output:
-        return Output(module(*batch.inputs))
+        scores, extras = split_outputs(module(*batch.inputs))
+        return Output(scores.to(batch.labels.weights.dtype), extras=extras)
 
     def loss(self, output: Output, labels: CoxLabels, weighting: Sequence[Output]) -> Tensor:
         risk = None if len(weighting) == 1 else sum(o.values for o in weighting) / len(weighting)
-        return self.criterion(
+        loss = self.criterion(
             output.values, labels.ranks, labels.events, weights=labels.weights, log_risk=risk
         )
+        if self.net.training and self.strength.gamma == "auto":
+            scores = output.values.detach().reshape(-1)
+            mean = scores @ labels.weights / labels.weights.sum().clamp(min=1e-30)
+            self.strength.show(scores - mean, labels.events, labels.weights)
+        return loss
 
     def mass(self, batch: Batch) -> Tensor:
         return batch.labels.events @ batch.labels.weights
 
-    def calibrate(self, rows: Iterable[Rows], ranks: Ranks) -> None:
+    def calibrate(
+        self, rows: Iterable[Rows], ranks: Ranks, held: Iterable[Batch] | None, final: bool = True
+    ) -> None:
+        """Fit the baseline, without the harmonic weights."""
         if isinstance(rows, list):
-            ((inputs, outcome),) = rows
+            ((inputs, outcome, _),) = rows
             mine = outcome, self.scores(inputs)
         else:
             sample = StreamSample()
-            for inputs, outcome in rows:
+            for inputs, outcome, _ in rows:
                 sample.add(outcome, self.scores(inputs))
             mine = sample.result()
         outcomes, parts = zip(*ranks.gather(mine), strict=True)
-        outcome, scores = as_outcome(Outcome.join(list(outcomes))), np.concatenate(parts)
-        weights = self.reweighting.of_scores(scores, outcome.weights) * outcome.weights_or_one
-        self.baseline = Baseline.fit(outcome, scores, weights)
+        outcome, scores = require_events(Outcome.join(list(outcomes))), np.concatenate(parts)
+        is_event = outcome.events > 0
+        log_risk = scores[is_event] - np.average(scores, weights=outcome.weights)
+        self.settle_gamma(inputs, log_risk, outcome.weights_or_one[is_event], len(log_risk), final)
+        criterion = self.unweighted()
+
+        def loss_of(output: Output, batch: Batch) -> Callable[[float], Tensor]:
+            _, events, weights, order = batch.labels
+            return lambda share: criterion(share * output.values, order, events, weights=weights)
+
+        slope = self.held_out_share(held, ranks, loss_of)
+        self.baseline = Baseline.fit(outcome, slope * scores, outcome.weights)
+        self.slope = slope
 
     @torch.no_grad()
     def scores(self, input: Any, batch_size: int | None = None, eval_: bool = True) -> np.ndarray:
         """Return the log risks of a user's `input`, shape (n,)."""
         predict = getattr(self.net, "predict", self.net)  # as torchtuples does
-        with evaluating(self.net, enabled=eval_):
+        with evaluating(self.net, enabled=eval_), full_precision(self.device):
             chunks = self.chunks(input, 8224 if batch_size is None else batch_size)
-            scores = torch.cat([predict(*inputs) for inputs in chunks])
+            scores = torch.cat([split_outputs(predict(*inputs))[0] for inputs in chunks])
         if scores.numel() != len(scores):
             raise ValueError(f"The net must give one score a row, not {tuple(scores.shape)}.")
         return as_float64(scores).reshape(-1)
@@ -113,13 +133,19 @@ class CoxObjective(Objective):
         eval_: bool = True,
         baseline: Baseline | None = None,
     ) -> Source[StepCurves]:
+        slope = self.slope if baseline is None else 1.0
         times = (baseline := baseline or self.baseline).times
         times = times if self.latest is None else times[times <= self.latest]
-        return step_source(baseline, self.scores(input, batch_size, eval_), times)
+        return step_source(baseline, slope * self.scores(input, batch_size, eval_), times)
 
     def learned(self) -> dict[str, Any]:
-        return super().learned() | {"baseline": self._baseline, "weight_sum": self._weight_sum}
+        return super().learned() | {
+            "baseline": self._baseline,
+            "weight_sum": self._weight_sum,
+            "slope": self.slope,
+        }
 
-    def restore(self, learned: dict[str, Any]) -> None:
-        super().restore(learned)
+    def restore(self, learned: dict[str, Any], weights: dict[str, Tensor]) -> None:
+        super().restore(learned, weights)
         self._baseline, self._weight_sum = learned["baseline"], learned["weight_sum"]
+        self.slope, self.latest = learned["slope"], None

@@ -10,19 +10,19 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from scipy.optimize import minimize
 from torch import Tensor
 from tqdm import tqdm
 
 from pycox_dha._data.outcome import Outcome
 from pycox_dha._data.subjects import assign_folds
 from pycox_dha._neural.blend_net import BlendNet
+from pycox_dha._neural.calibration import fit_terms
 from pycox_dha._neural.hazard_objective import HazardLabels, HazardObjective
 from pycox_dha._torch.layers import Features
-from pycox_dha._torch.modes import evaluating, seeded
+from pycox_dha._torch.modes import evaluating, seeded, training
 from pycox_dha._training.batches import Batch, MemoryBatches
 from pycox_dha._training.feeds import default_batch_size, hold_out
-from pycox_dha._training.objective import Output, RunningLoss
+from pycox_dha._training.objective import Output, Rows, RunningLoss
 from pycox_dha._training.ranks import Ranks
 from pycox_dha._training.trainer import Scores, Task, Trainer
 from pycox_dha._training.weights import BestWeights
@@ -60,30 +60,29 @@ def fit_blend(
     """Train the objective's `BlendNet`, and set its experts' shares."""
     net = cast(BlendNet, objective.net)
     objective.describe(matrix, one_batch=False)
-    inputs, objective.split_seed = objective.read((matrix, outcome))[0], seed
+    inputs = objective.read((matrix, outcome)).inputs
     objective.adapt(inputs, outcome)
-    net.span.copy_(torch.from_numpy(objective.scale.net_time(objective.scale.levels[[0, -1]])))
+    net.span = net.span.new_tensor(objective.scale.net_time(objective.scale.levels[[0, -1]]))
     if net.n_members == 1:
         train, held = hold_out(objective, outcome)
         folds = torch.ones(len(outcome), dtype=torch.long).index_fill_(0, held, 0)
     else:
         folds = torch.from_numpy(assign_folds(outcome, net.n_members, seed))
         train, held = torch.arange(len(folds)), folds.argsort(stable=True)
-    data = objective.encode((*inputs, folds), outcome)
+    data = objective.encode(Rows(inputs, outcome, (folds,)))
     size = default_batch_size(objective, len(outcome))
     batches = MemoryBatches(data, train, size, True, _EPOCH_ROWS)
     optimizer = torch.optim.AdamW(net.parameters(), lr=0.01, weight_decay=0.05, fused=True)
     lasso = _LASSO * math.sqrt(np.count_nonzero(outcome.events)) / len(outcome)
-    with seeded(seed, objective.device), tqdm(None, "Training", disable=not verbose) as bar:
+    with training(seed, objective.device), tqdm(None, "Training", disable=not verbose) as bar:
         task = _Blend(objective, MemoryBatches(data, held, 8224, False), len(batches), lasso, bar)
-        with torch.enable_grad():
-            Trainer(objective.module, optimizer, task, Ranks(False)).run(batches)
-            task.finish()
+        Trainer(objective.module, optimizer, task, Ranks(False)).run(batches)
+        task.finish(int(np.count_nonzero(outcome.events)))
         bar.total = bar.n  # known only now
 
 
 class _Blend(Task):
-    """Trains all members side by side. A batch's inputs are its covariates and its rows' folds."""
+    """Trains all members side by side. A batch's one extra target is its rows' folds."""
 
     def __init__(
         self, objective: HazardObjective, held: MemoryBatches, steps: int, lasso: float, bar: tqdm
@@ -96,14 +95,15 @@ class _Blend(Task):
 
     def score(self, batch: Batch) -> Scores:
         """Score every member on the rows outside its fold, as one long batch."""
-        net, (x, folds), clock = self.net, batch.inputs, self.objective.clock(batch.labels)
+        net, clock = self.net, self.objective.clock(batch.labels)
+        (x,), (folds,) = batch.inputs, batch.extras
         features = net.features(x)
         terms = torch.cat([net.experts[expert](features) for expert in self.going])
-        phi = self.objective.phi(lambda time: net.at_times(terms, time), clock).flatten(0, 1)
+        values = net.at_times(terms, self.objective.net_time(clock)).flatten(0, 1)
         member = torch.arange(len(terms), device=x.device)[:, None] % net.n_members
         labels = HazardLabels._make(torch.stack(batch.labels).repeat(1, len(terms)))
         labels = labels._replace(weights=labels.weights * (folds != member).flatten())
-        output = Output(phi, clock.repeat(len(terms), 1))
+        output = Output(values, clock.repeat(len(terms), 1))
         loss = self.objective.loss(output, labels, [output]) * len(terms)
         if 0 in self.going:
             weights = net.get_parameter("experts.0.weights.0")
@@ -112,6 +112,7 @@ class _Blend(Task):
 
     def on_scores(self, scores: dict[str, float]) -> bool:
         """Stop each expert on its own held-out loss."""
+        self.objective.review_gamma(Ranks(False))
         with torch.no_grad(), evaluating(self.net):
             for batch in self.held:
                 by_epoch = [self._held_out(m.net, batch, self.going) for m in self.running.modules]
@@ -125,36 +126,33 @@ class _Blend(Task):
         ]
         return not self.going
 
-    def finish(self) -> None:
+    def finish(self, n_events: int) -> None:
         """Set the experts' shares and each cause's level by held-out likelihood."""
         for best in self.best:
             best.restore()
         net, objective, batches = self.net, self.objective, list(self.held)
         with torch.no_grad():
             outputs = [self._held_out(net, batch, range(len(self.best))) for batch in batches]
-        labels = HazardLabels._make(map(torch.cat, zip(*(b.labels for b in batches), strict=True)))
-        clock = torch.cat([output[0].clock for output in outputs])
-        offsets = objective.offsets(clock)
-        phis = torch.cat([torch.stack([e.values - offsets for e in o], dim=3) for o in outputs])
-        n_experts, equal = phis.shape[3], [Output(phis.mean(dim=3) + offsets, clock)]
-        start = torch.cat([net.blend, net.shift])
+        labels = HazardLabels(*torch.cat([torch.stack(b.labels) for b in batches], dim=1).cpu())
+        clock = torch.cat([each[0].clock for each in outputs]).cpu()
+        experts = torch.cat([torch.stack([e.values for e in each], 3) for each in outputs]).cpu()
+        equal, ones = [Output(experts.mean(dim=3), clock)], torch.ones_like(clock)[..., None]
 
-        def penalised(values: np.ndarray) -> tuple[float, np.ndarray]:
-            point = start.new_tensor(values).requires_grad_()
-            output = Output(phis @ point[:n_experts] + point[n_experts:] + offsets, clock)
-            moved = (point - start).square()
-            prior = _BLEND_PRIOR * moved[:n_experts].sum() + moved[n_experts:].sum()
-            loss = objective.loss(output, labels, equal) * len(clock) + prior / 2
-            return loss.item(), torch.autograd.grad(loss, point)[0].cpu().double().numpy()
+        def loss(values: Tensor) -> Tensor:
+            return objective.loss(Output(values, clock), labels, equal) * len(clock)
 
-        bounds = [(0, 2)] * n_experts + [(-5, 5)] * objective.n_causes
-        options = {"maxiter": 25, "ftol": 1e-6}
-        best = minimize(penalised, start.tolist(), jac=True, bounds=bounds, options=options).x
-        net.blend, net.shift = (start.new_tensor(part) for part in np.split(best, [n_experts]))
+        start = np.full(len(self.best), 1 / len(self.best))
+        shares, (shift,) = fit_terms(
+            loss, 0 * equal[0].values, experts, ones, start, _BLEND_PRIOR, 0, 2
+        )
+        net.blend, net.shift = net.blend.new_tensor(shares), net.shift.new_tensor(shift)
+        if objective.strength.gamma != 1:
+            blended = Output(experts @ net.blend.cpu() + net.shift.cpu(), clock)
+            objective.calibrate_to(batches[0].inputs, blended, labels, n_events, None, Ranks(False))
 
     def _held_out(self, net: Any, batch: Batch, experts: Iterable[int]) -> list[Output]:
         """Return each expert's output from the members that never saw these rows."""
-        (x, folds), clock = batch.inputs, self.objective.clock(batch.labels)
+        (x,), (folds,), clock = batch.inputs, batch.extras, self.objective.clock(batch.labels)
         parts = net.features(x).split(folds.bincount().tolist())  # they are sorted by fold
         terms: Tensor = torch.cat(
             [
@@ -162,5 +160,4 @@ class _Blend(Task):
                 for e in experts
             ]
         )
-        phis = self.objective.phi(lambda time: net.at_times(terms, time), clock)
-        return [Output(phi, clock) for phi in phis]
+        return [Output(v, clock) for v in net.at_times(terms, self.objective.net_time(clock))]

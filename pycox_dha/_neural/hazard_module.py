@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pycox_dha._torch.inputs import Inputs, count_rows, map_tensors
+from pycox_dha._torch.inputs import Inputs, count_rows, map_tensors, split_outputs
 from pycox_dha.nets import ConcatNet
 
+_WIDTH = 64
 _TIME_NAMES = ("t", "time", "times", "duration", "durations")
 
 
@@ -19,30 +20,24 @@ class HazardModule(nn.Module):
         super().__init__()
         self.net, self.head, self.n_causes = net, head, n_causes
 
-    def forward(self, inputs: Inputs, times: Tensor) -> Tensor:
-        """Return the output at `times`, shape (n, M) or (1, M), with shape (n, M, n_causes)."""
+    def forward(self, inputs: Inputs, times: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
+        """Return the output at `times`, (n, M) or (1, M), as (n, M, n_causes), and any others."""
         n, m = count_rows(inputs), times.shape[1]
         if self.head is not None:
-            output = self.head(tower_output(self.net, inputs), times)
+            tower, extras = split_outputs(self.net(*inputs))
+            output = self.head(tower.reshape(len(tower), -1), times)
         elif getattr(self.net, "takes_many_times", False):
-            output = self.net(*inputs, times)
+            output, extras = split_outputs(self.net(*inputs, times))
         else:
             repeated = map_tensors(lambda x: x.repeat_interleave(m, dim=0), inputs)
-            output = self.net(*repeated, times.expand(n, m).reshape(-1, 1))
+            output, extras = split_outputs(self.net(*repeated, times.expand(n, m).reshape(-1, 1)))
+            extras = tuple(x[::m] if getattr(x, "shape", ())[:1] == (n * m,) else x for x in extras)
         if output.numel() != n * m * self.n_causes:
             raise ValueError(
                 f"A net that takes time must give {self.n_causes} output(s) a row, one for each "
                 f"cause, but gives {output.numel() / (n * m):g}."
             )
-        return output.reshape(n, m, self.n_causes)
-
-
-def tower_output(net: nn.Module, inputs: Inputs) -> Tensor:
-    """Run a covariate tower, and return one flat vector a subject."""
-    output = net(*inputs)
-    if not isinstance(output, Tensor):
-        raise TypeError(f"The net must return one tensor, but returns a {type(output).__name__}.")
-    return output.reshape(len(output), -1)
+        return output.reshape(n, m, self.n_causes), extras
 
 
 class Head(nn.Module):
@@ -53,8 +48,17 @@ class Head(nn.Module):
         self.proportional = nn.Linear(in_features, n_causes, bias=False)
         if in_features == 1:  # a Cox net's score starts out as what it is, the log risk
             nn.init.ones_(self.proportional.weight)
-        self.correction = ConcatNet(in_features, depth=1, dropout=0.0, n_quantiles=None)
+        self.correction = ConcatNet(in_features, _WIDTH, depth=1, dropout=0.0, n_quantiles=None)
         self.correction.adapt(torch.empty(0, in_features), n_causes)
+
+    @classmethod
+    def shaped_as(cls, weights: dict[str, Tensor]) -> "Head":
+        """Return a head for a `HazardModule`'s stored `weights`, and never a larger one."""
+        n_causes, in_features = weights["head.proportional.weight"].shape
+        shapes = [weights[f"head.correction.{n}.weight"].shape for n in ("first", "shared.1")]
+        if shapes != [(_WIDTH, in_features), (n_causes, _WIDTH)]:
+            raise RuntimeError(f"its head has the shapes {shapes}")
+        return cls(in_features, n_causes)
 
     def forward(self, tower: Tensor, times: Tensor) -> Tensor:
         correction = self.correction(tower, times).reshape(len(tower), times.shape[1], -1)

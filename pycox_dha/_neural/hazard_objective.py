@@ -1,5 +1,6 @@
 """Deep Hazard Analysis: a hazard net on the clock, its likelihood and its curves."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,20 +13,33 @@ from pycox_dha._curves.hazards import HazardCurves
 from pycox_dha._curves.query import Source
 from pycox_dha._data.outcome import Outcome
 from pycox_dha._maths.time_scale import TimeScale
-from pycox_dha._neural.hazard_module import HazardModule, Head, takes_time, tower_output
-from pycox_dha._torch.inputs import Inputs, count_rows, float_dtype, known_rows, map_tensors
-from pycox_dha._torch.modes import evaluating
+from pycox_dha._maths.weights import Gamma
+from pycox_dha._neural.calibration import Calibration
+from pycox_dha._neural.hazard_module import HazardModule, Head, takes_time
+from pycox_dha._torch.inputs import (
+    Inputs,
+    count_rows,
+    float_dtype,
+    known_rows,
+    map_tensors,
+    split_outputs,
+)
+from pycox_dha._torch.modes import evaluating, full_precision, plain
 from pycox_dha._training.batches import Batch, MemoryBatches
 from pycox_dha._training.objective import Objective, Output, Rows, as_float64
 from pycox_dha._training.ranks import Ranks
+from pycox_dha._training.samples import thinned
 from pycox_dha.losses import DHALoss
 from pycox_dha.nets import SplitNet
+
+_SLICE = 0.4  # the most of the net's time, which spans about 4, that one slice of an interval takes
 
 
 class HazardLabels(NamedTuple):
     """A row is event-free over ``(start, stop]`` on the clock, with any event in the next `width`.
 
-    `log_speed` turns a likelihood per unit of the clock into one in the user's unit of time.
+    `log_speed` turns a likelihood per unit of the clock into one in the user's unit of time, or for
+    an interval that the user gave, into a chance.
     """
 
     durations: Any
@@ -41,14 +55,24 @@ class HazardObjective(Objective):
     """``hazard_k(x, t) = u'(t) softplus(net_k(x, u(t)) + offset_k)``, where ``u`` is the clock."""
 
     criterion: DHALoss
+    takes_intervals = True
 
     def __init__(
-        self, net: nn.Module, loss: DHALoss, n_causes: int, kind: str, net_takes_time: bool | None
+        self,
+        net: nn.Module,
+        loss: DHALoss,
+        gamma: Gamma,
+        n_causes: int,
+        kind: str,
+        net_takes_time: bool | None,
     ) -> None:
-        super().__init__(net, loss)
+        super().__init__(net, loss, gamma)
         self.n_causes, self.kind, self.net_takes_time = n_causes, kind, net_takes_time
         self.head: Head | None = None
-        self.correction: np.ndarray | None = None
+        self.calibration: Calibration | None = None
+        self.n_slices = (
+            0  # of an event's interval, enough for the widest yet; 0 while there is none
+        )
         self._module: HazardModule | None = None
         self._scale: TimeScale | None = None
         self._constants: dict[Any, list[Tensor]] = {}
@@ -72,88 +96,132 @@ class HazardObjective(Objective):
     def adapt(self, inputs: Inputs, outcome: Outcome) -> None:
         super().adapt(inputs, outcome)
         self._scale = TimeScale.fit(outcome, self.kind, self.n_causes)
-        self.correction, self._constants = None, {}
-        if isinstance(self.net, SplitNet):
-            self.net.adapt(inputs[0], self.n_causes)
+        self.calibration, self.n_slices, self._constants = None, 0, {}
+        if isinstance(net := plain(self.net), SplitNet):
+            net.adapt(inputs[0], self.n_causes)
         elif not self._takes_time(inputs) and self.head is None:
-            with torch.no_grad(), evaluating(self.net):
-                tower = tower_output(self.net, map_tensors(lambda x: x[:2].to(self.device), inputs))
-            self.head = Head(tower.shape[1], self.n_causes).to(tower)
+            with torch.no_grad(), evaluating(net):
+                tower = split_outputs(net(*map_tensors(lambda x: x[:2].to(self.device), inputs)))[0]
+            self.head = Head(tower[0].numel(), self.n_causes).to(tower)
 
     def try_net(self, inputs: Inputs) -> None:
         time = torch.zeros(count_rows(inputs), 1, dtype=float_dtype(self.net), device=self.device)
-        self.net(*inputs, *[time] * self._takes_time(inputs))
+        plain(self.net)(*inputs, *[time] * self._takes_time(inputs))
 
     def labels(self, outcome: Outcome) -> HazardLabels:
         start, stop, width, speed = self.scale.spans(outcome)
         weights = 1.0 if outcome.weights is None else outcome.weights / self.mean_weight
+        if width.any():
+            widest = np.max(self.scale.net_time(stop + width) - self.scale.net_time(stop))
+            slices = 1 if widest <= _SLICE else min(2 * math.ceil(widest / _SLICE / 2), 6)
+            self.n_slices = max(self.n_slices, slices)
+        if outcome.upper is not None:
+            speed = speed * np.where(outcome.is_interval, outcome.exits - outcome.durations, 1)
         log_speed = np.log(speed) * (outcome.events > 0)
         return HazardLabels(
             outcome.durations, outcome.events, weights, start, stop, width, log_speed
         )
 
     def clock(self, labels: HazardLabels) -> Tensor:
-        """Return where on the clock the loss reads the net, shape (n, 1 + M)."""
+        """Return where on the clock the loss reads the net, shape (n, J + M)."""
         self.criterion.training = self.net.training
-        return self.criterion.times(labels.stop, labels.start, self._widths(labels))
+        return self.criterion.times(
+            labels.stop, labels.start, self._widths(labels), n_slices=max(self.n_slices, 1)
+        )
 
-    def phi(self, net: Callable[[Tensor], Tensor], clock: Tensor) -> Tensor:
-        """Return what the softplus turns into hazards, given `net` as a function of its time."""
-        time = self.scale.net_time(clock.clamp(max=self.scale.levels[-1]))
-        return net(time) + self.offsets(clock)
+    def net_time(self, clock: Tensor) -> Tensor:
+        """Return what the net sees of the `clock`, which stands still after the follow-up."""
+        return self.scale.net_time(clock.clamp(max=self.scale.levels[-1]))
 
-    def offsets(self, like: Tensor) -> Tensor:
-        """Return the `phi` of the cohort's own hazard, shape (n_causes,)."""
+    def _offsets(self, like: Tensor) -> Tensor:
+        """Return what makes an output of 0 the cohort's hazard, shape (n_causes,)."""
         return self._on_device(like)[0]
 
     def output(self, module: nn.Module, batch: Batch) -> Output:
+        if self.net.training and torch.is_grad_enabled():
+            self.calibration = None  # it belongs to weights that are about to change
         clock = self.clock(batch.labels)
-        return Output(self.phi(lambda time: module(batch.inputs, time), clock), clock)
+        values, extras = module(batch.inputs, self.net_time(clock))
+        return Output(values.to(clock.dtype), clock, extras)
 
     def loss(self, output: Output, labels: HazardLabels, weighting: Sequence[Output]) -> Tensor:
         log_risk = None
-        if self.reweighting.power:
-            with torch.no_grad():
-                _, edges, log_relative_speed = self._on_device(output.values)
-                rates = F.softplus(torch.stack([o.values for o in weighting]).mean(dim=0))
-                log_risk = torch.log(rates.sum(dim=2) + 1e-30)
-                log_risk += log_relative_speed[torch.bucketize(output.clock, edges)]
-        _, events, weights, start, stop, _, log_speed = labels
-        loss = self.criterion(
-            output.values, stop, events, start, weights,
-            widths=self._widths(labels), log_risk=log_risk,
-        )  # fmt: skip
-        return loss - (weights @ log_speed) / len(weights)
+        if self.strength.gamma != 1:
+            mean = torch.stack([each.values.detach() for each in weighting]).mean(dim=0)
+            log_risk = self._log_risk(mean, output.clock)
+            if self.net.training:
+                self.strength.show(log_risk[:, 0], labels.events, labels.weights)
+        loss = self._loss(self.criterion, output.values, labels, log_risk)
+        return loss - (labels.weights @ labels.log_speed) / len(labels.weights)
+
+    def null_loss(self, batch: Batch) -> Tensor:
+        clock = self.clock(batch.labels)
+        cohort = Output(clock.new_zeros(*clock.shape, self.n_causes), clock)
+        return self.loss(cohort, batch.labels, [cohort])
 
     def shown(self, output: Output) -> Tensor:
-        return output.values[:, 0] - self.offsets(output.values)
+        return output.values[:, 0]
 
-    def calibrate(self, rows: Iterable[Rows], ranks: Ranks) -> None:
-        """Match expected to observed events over time, as a Cox model's baseline does.
-
-        With ``P`` the powers of time, and ``g`` and ``c`` the loss's slope and curvature in
-        `phi`, each cause's correction is one Newton step, ``-inv(P' c P + prior) P' g``.
-        """
-        if self.kind != "marginal":
-            return
-        sums = torch.zeros(self.n_causes, 3, 4, dtype=torch.float64)  # the Hessian, then gradient
-        with evaluating(self.module):
-            for data in (self.encode(*part) for part in rows):
+    def calibrate(
+        self, rows: Iterable[Rows], ranks: Ranks, held: Iterable[Batch] | None, final: bool = True
+    ) -> None:
+        """Match expected to observed events over time, as a Cox model's baseline does."""
+        parts: list[list[Tensor]] = []
+        inputs: Inputs = ()
+        slices = self.n_slices = max(ranks.gather(self.n_slices))
+        with torch.no_grad(), evaluating(self.module), full_precision(self.device):
+            for data in map(self.encode, thinned(rows)):
                 for batch in MemoryBatches(data, torch.arange(data.size), 2048, False):
-                    labels, self.criterion.training = batch.labels, True
-                    clock = self.criterion.times(labels.stop, labels.start, self._widths(labels))
-                    with torch.no_grad():
-                        phi = self.phi(lambda t: self.module(batch.inputs, t), clock)  # noqa: B023
-                    output = Output(phi.requires_grad_(), clock)
-                    loss = self.loss(output, labels, [output]) * len(phi)
-                    (slope,) = torch.autograd.grad(loss, phi, create_graph=True)
-                    curvature = torch.autograd.grad(slope.sum(), phi)[0].clamp(min=0)
-                    powers = self._powers(clock).flatten(0, 1)
-                    g, c = (v.detach().flatten(0, 1).T[..., None] for v in (slope, curvature))
-                    sums += (powers.T @ torch.cat([c * powers, g], dim=2)).cpu()
-        hessian, gradient = ranks.sum(sums).split([3, 1], dim=2)
-        prior = torch.diag(sums.new_tensor([1, 5, 5]))
-        self.correction = -torch.linalg.solve(hessian + prior, gradient)[..., 0].T.numpy()
+                    values, clock, _ = self.output(self.module, batch)
+                    parts.append([torch.stack(batch.labels, 1).cpu(), values.cpu(), clock.cpu()])
+                inputs = data.inputs
+        if ranks.any(self.n_slices != slices):  # these rows have wider intervals than any before
+            return self.calibrate(rows, ranks, held, final)
+        everyone = [part for each in ranks.gather(parts) for part in each]
+        table, values, clock = map(torch.cat, zip(*everyone, strict=True))
+        labels, output = HazardLabels(*table.T), Output(values, clock)
+        n_events = int(labels.events.count_nonzero())
+        return self.calibrate_to(inputs, output, labels, n_events, held, ranks, final)
+
+    def calibrate_to(
+        self,
+        inputs: Inputs,
+        output: Output,
+        labels: HazardLabels,
+        n_events: int,
+        held: Iterable[Batch] | None,
+        ranks: Ranks,
+        final: bool = True,
+    ) -> None:
+        """Calibrate to an `output` on the CPU, at every level of risk if the net is reweighted."""
+        (values, clock, _), is_event = output, (labels.events > 0) & (labels.weights > 0)
+        log_risk = self._log_risk(values[is_event, :1], clock[is_event, :1])[:, 0]
+        risks = as_float64(log_risk), as_float64(labels.weights[is_event])
+        harmonic = self.settle_gamma(inputs, *risks, n_events, final)
+        if self.kind == "linear":  # the paper's model has no such step
+            return
+        criterion, time = self.unweighted(), self.net_time(clock)
+
+        def loss(values: Tensor) -> Tensor:
+            return self._loss(criterion, values, labels) * len(values)
+
+        def loss_of(output: Output, batch: Batch) -> Callable[[float], Tensor]:
+            values = fitted(output.values, self.net_time(output.clock))
+            return lambda share: self._loss(criterion, share * values, batch.labels)
+
+        fitted = Calibration.none(self.n_causes)
+        if harmonic.power:
+            cause = labels.events[is_event].long() - 1
+            knots = np.r_[
+                values[is_event, 0, cause].quantile(values.new_tensor([0.1, 0.5, 0.9])),
+                values.median(),
+            ]
+            fitted = fitted.linked(loss, values, time, np.unique(knots))
+        else:
+            fitted = fitted.levelled(loss, values, time)
+        if (share := self.held_out_share(held, ranks, loss_of)) < 1:
+            fitted = fitted.scaled(share).levelled(loss, values, time)
+        self.calibration = fitted
 
     def source(
         self,
@@ -180,36 +248,53 @@ class HazardObjective(Objective):
     @torch.no_grad()
     def rates(self, inputs: Inputs, clock: Tensor) -> np.ndarray:
         """Return the calibrated hazards per unit of the clock, shape (M, n, n_causes)."""
-        clock = clock.to(float_dtype(self.net)).to(self.device).clamp(max=self.scale.levels[-1])
-        phi = self.phi(lambda time: self.module(inputs, time), clock)
-        if self.correction is not None:
-            phi += self._powers(clock) @ phi.new_tensor(self.correction)
+        device = self.device
+        time = self.net_time(clock.to(float_dtype(self.net)).to(device))
+        with full_precision(device):
+            values = self.module(inputs, time)[0]
+            phi = values if self.calibration is None else self.calibration(values, time)
+        phi = phi + self._offsets(phi)
         return as_float64(F.softplus(phi).add_(1e-30).transpose(0, 1))
 
     def learned(self) -> dict[str, Any]:
-        head = self.head and self.head.proportional.in_features
-        own = {"scale": self._scale, "head_inputs": head, "correction": self.correction}
+        own = {"scale": self._scale, "calibration": self.calibration}
         return super().learned() | own
 
-    def restore(self, learned: dict[str, Any]) -> None:
-        super().restore(learned)
-        self._scale, self.correction = learned["scale"], learned["correction"]
+    def restore(self, learned: dict[str, Any], weights: dict[str, Tensor]) -> None:
+        super().restore(learned, weights)
+        self._scale, self.calibration = learned["scale"], learned["calibration"]
         self.head, self._constants = None, {}
         if self._scale is not None:
             self.kind, self.n_causes = self._scale.kind, len(self._scale.shares)
-        if learned["head_inputs"] is not None:
-            self.head = Head(learned["head_inputs"], self.n_causes).to(float_dtype(self.net))
+        if "head.proportional.weight" in weights:  # a file's arrays size it, and not its header
+            self.head = Head.shaped_as(weights).to(float_dtype(self.net))
 
     def _takes_time(self, inputs: Inputs) -> bool:
         given = self.net_takes_time
-        return takes_time(self.net, len(inputs)) if given is None else given
+        return takes_time(plain(self.net), len(inputs)) if given is None else given
 
     def _widths(self, labels: HazardLabels) -> Tensor | None:
-        return labels.width if self.scale.ties.size else None
+        return labels.width if self.n_slices else None
 
-    def _powers(self, clock: Tensor) -> Tensor:
-        time = self.scale.net_time(clock) / 2
-        return torch.stack([torch.ones_like(time), time, time.square()], dim=-1)
+    def _loss(
+        self,
+        criterion: DHALoss,
+        values: Tensor,
+        labels: HazardLabels,
+        log_risk: Tensor | None = None,
+    ) -> Tensor:
+        phi, widths = values + self._offsets(values), self._widths(labels)
+        fields = labels.stop, labels.events, labels.start, labels.weights
+        return criterion(phi, *fields, widths=widths, log_risk=log_risk)
+
+    def _log_risk(self, values: Tensor, clock: Tensor) -> Tensor:
+        """Return the log of the hazard over the cohort's events per unit of exposure."""
+        offsets, edges, log_relative_speed = self._on_device(values)
+        rates = F.softplus(values + offsets).sum(dim=2)
+        return (
+            torch.log(rates + 1e-30)
+            + log_relative_speed[torch.bucketize(clock.contiguous(), edges)]
+        )
 
     def _on_device(self, like: Tensor) -> list[Tensor]:
         """Return the causes' offsets, and a table of the clock's log speed over the event rate."""

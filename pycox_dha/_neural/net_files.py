@@ -1,13 +1,15 @@
 """Nets to and from files, without running code from the files."""
 
 import io
+import math
 import pickle
 import sys
 import zipfile
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
 from os import PathLike
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 import torch
@@ -20,8 +22,10 @@ from pycox_dha._storage.codec import decode, encode
 from pycox_dha._storage.files import FORMAT, check_format, replacing
 from pycox_dha._torch.inputs import float_dtype
 from pycox_dha._torch.layers import ACTIVATIONS
+from pycox_dha._torch.modes import plain
 from pycox_dha.nets import ConcatNet, SequenceEncoder, TwoTowerNet
 
+Net = TypeVar("Net", bound=nn.Module)
 File = str | PathLike[str] | BinaryIO
 # Layers keep their sizes, which are often NumPy's numbers.
 _NUMBERS: list[Any] = [
@@ -43,6 +47,7 @@ _DTYPES = {str(dtype): dtype for dtype in (torch.float32, torch.float64)}
 
 def describe(net: nn.Module) -> dict[str, Any] | None:
     """Return how to build one of this package's nets again, or None for any other."""
+    net = plain(net)
     own = type(net).__module__.startswith("pycox_dha.")
     if not own or (arguments := vars(net)["arguments"]) is None:
         return None
@@ -59,8 +64,20 @@ def rebuild(description: dict[str, Any] | None, weights: dict[str, Tensor]) -> n
     arguments = dict(description["arguments"])
     if "activation" in arguments:
         arguments["activation"] = ACTIVATIONS[arguments["activation"]]
+    kind, dtype = _NETS[description["class"]], _DTYPES[description["dtype"]]
+    return build_for(weights, lambda: kind(**arguments).to(dtype), arguments.get("depth", 0))
+
+
+def build_for(weights: Mapping[str, Any], build: Callable[[], Net], depth: int) -> Net:
+    """Call `build`, once a trial without memory shows that `weights` fill its `depth` layers."""
+    needed = math.inf
+    if depth <= len(weights):
+        with suppress(RuntimeError, OverflowError), torch.device("meta"):  # past any tensor's size
+            needed = sum(tensor.numel() for tensor in build().state_dict().values())
+    if needed > sum(math.prod(array.shape) for array in weights.values()):
+        raise ValueError("The file is damaged: it describes a larger net than its weights fill.")
     with torch.random.fork_rng([]):
-        return _NETS[description["class"]](**arguments).to(_DTYPES[description["dtype"]])
+        return build()
 
 
 def write(path: File, kind: str, state: dict[str, Any], **options: Any) -> None:

@@ -76,6 +76,8 @@ class Session(Task):
     def score(self, batch: Batch) -> Scores:
         scores = self.model.batch_metrics = self._score(batch)
         self.model.batch_loss = scores["loss"]
+        if self.callbacks.find_rate:  # whose `tolerance` must not depend on the unit of time
+            self.model.batch_loss = scores["loss"] - self.objective.null_loss(batch)
         return scores
 
     def mass(self, batch: Batch) -> Tensor | float:
@@ -86,6 +88,7 @@ class Session(Task):
 
     def on_scores(self, scores: dict[str, float]) -> bool:
         self.loss = scores.get("loss", math.nan)
+        self.objective.review_gamma(self.ranks)
         held, n_rows = dict.fromkeys(scores, math.nan), 0
         if self.feed.val is not None:
             held, n_rows = self._validate()
@@ -144,11 +147,15 @@ class CheckedPredict:
 
     _objective: Any
 
+    def _check_raw_output(self) -> None:
+        """Refuse, if the net's own output would mislead."""
+
     def _predict_func(
         self, func: Any, input: Any, batch_size: int, numpy: bool | None, eval_: bool,
         grads: bool, to_cpu: bool, *_: object, **__: object,
     ) -> Any:  # fmt: skip
-        with torch.set_grad_enabled(grads), evaluating(self._objective.module, enabled=eval_):
+        self._check_raw_output()
+        with torch.set_grad_enabled(grads), evaluating(self._objective.module, eval_):
             outputs = [tt.tuplefy(func(*x)) for x in self._objective.chunks(input, batch_size)]
         result = tt.tuplefy(outputs).cat()
         if wants_numpy(input, numpy):

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from numpy.typing import ArrayLike
 from torch import nn
 
@@ -16,6 +17,7 @@ from pycox_dha._data.checks import as_numbers, check_aligned
 from pycox_dha._data.outcome import as_outcome
 from pycox_dha._maths.breslow import Baseline
 from pycox_dha._maths.risk_sets import RiskSets
+from pycox_dha._maths.weights import Gamma, HarmonicWeights
 from pycox_dha._neural.cox_objective import CoxObjective
 from pycox_dha._pycox import pycox
 from pycox_dha._pycox.callbacks import CheckedPredict
@@ -35,11 +37,12 @@ class HarmonicCoxPH(CheckedPredict, NeuralModel, pycox.models.CoxPH):
     ----------
     net
         A module with one output a row, the log risk.
-    optimizer, device, average_weights, distributed, random_state
+    optimizer, device, loss, average_weights, distributed, random_state
         As in `DHA`.
     gamma, eps
         A row's weight is ``1 / (exp(h) ** log10(gamma) + eps)``, where ``h`` is its log risk
-        less the mean. ``gamma=1`` is plain DeepSurv.
+        less the mean. ``gamma=1`` is plain DeepSurv. ``"auto"`` is 10 if the events support it,
+        and less if they do not: see `gamma_`.
     """
 
     _KIND = "HarmonicCoxPH"
@@ -50,16 +53,18 @@ class HarmonicCoxPH(CheckedPredict, NeuralModel, pycox.models.CoxPH):
         net: nn.Module | str | PathLike[str],
         optimizer: Any = None,
         device: Device = None,
+        loss: Callable[..., torch.Tensor] | None = None,
         *,
-        gamma: float = 10.0,
+        gamma: Gamma = "auto",
         eps: float = 0.5,
         average_weights: bool = True,
         distributed: bool = True,
         random_state: int | None = None,
     ) -> None:
-        objective = partial(CoxObjective, criterion=HarmonicCoxPHLoss(gamma, eps))
+        criterion = HarmonicCoxPHLoss(HarmonicWeights.strongest(gamma, eps).gamma, eps)
+        objective = partial(CoxObjective, criterion=criterion, gamma=gamma)
         super().__init__(
-            objective, net, optimizer, device, average_weights, distributed, random_state
+            objective, net, optimizer, device, loss, average_weights, distributed, random_state
         )
 
     @property
@@ -90,9 +95,10 @@ class HarmonicCoxPH(CheckedPredict, NeuralModel, pycox.models.CoxPH):
         objective = self._objective if set_hazards else copy.copy(self._objective)
         if input is not None:
             objective.spec = objective.spec or InputSpec.of(input, self.net)
-            objective.calibrate([objective.read((input, target))], Ranks(False))
+            objective.calibrate([objective.read((input, target))], Ranks(False), None, final=False)
         elif self._session is not None:  # asked by a callback, during training
-            objective.calibrate(self._session.feed.rows, self._session.ranks)
+            feed = self._session.feed
+            objective.calibrate(feed.rows, self._session.ranks, feed.val, final=False)
         objective.latest = max_duration
         return _steps(objective.baseline).loc[:max_duration]
 

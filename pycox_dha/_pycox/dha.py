@@ -1,40 +1,30 @@
 """Deep Hazard Analysis as a pycox model."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from os import PathLike
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from torch import nn
+from torch import Tensor, nn
 
 from pycox_dha._curves.query import Query
 from pycox_dha._data.checks import check_aligned, check_count
 from pycox_dha._data.outcome import as_outcome
 from pycox_dha._maths.time_scale import KINDS
+from pycox_dha._maths.weights import Gamma, HarmonicWeights
 from pycox_dha._neural.hazard_objective import HazardObjective
+from pycox_dha._pycox.callbacks import CheckedPredict
+from pycox_dha._pycox.leftovers import NO_LABEL_TRANSFORM, check_not_binned, refusal
 from pycox_dha._pycox.model import Device, NeuralModel, Values
 from pycox_dha._torch.inputs import known_rows, leaves, row_labels
 from pycox_dha._torch.modes import seeded
 from pycox_dha.losses import DHALoss
 
-_NO_LABEL_TRANSFORM = (
-    "DHA takes raw durations. Delete the lines with `label_transform` and `labtrans`, and pass "
-    "the durations and events as they are."
-)
 
-
-def _refusal(message: str) -> Any:
-    def refuse(*args: object, **kwargs: object) -> NoReturn:
-        """Raise a `TypeError` that says what to use in place of this method of pycox's."""
-        raise TypeError(message)
-
-    return staticmethod(refuse)
-
-
-class DHA(NeuralModel):
+class DHA(CheckedPredict, NeuralModel):
     """A net that gives the hazard at any time, trained on the full likelihood.
 
     `predict_cumulative_hazard` describes the arguments that the predictions share.
@@ -51,7 +41,8 @@ class DHA(NeuralModel):
     n_causes
         The number of competing causes. Events are coded from 0 (censored) to `n_causes`.
     gamma, eps
-        Harmonic-mean reweighting. ``gamma=1`` is none, and 10 is the paper's.
+        Harmonic-mean reweighting. ``gamma=1`` is none, 10 is the paper's, and ``"auto"`` is as
+        much of that as the events support.
     n_time_samples
         Times drawn for each row in each step.
     sampler
@@ -66,6 +57,9 @@ class DHA(NeuralModel):
         Whether processes started by torchrun train one model together.
     random_state
         Seeds the fit, and leaves the global random state alone.
+    loss
+        Adds a loss of your own. As in pycox it is called as ``loss(*outputs, *target)``, but with
+        the survival loss in place of the net's first output. Metrics are then called alike.
 
     Examples
     --------
@@ -84,7 +78,7 @@ class DHA(NeuralModel):
         device: Device = None,
         *,
         n_causes: int = 1,
-        gamma: float = 1.0,
+        gamma: Gamma = 1.0,
         eps: float = 0.5,
         n_time_samples: int = 3,
         sampler: str = "stratified",
@@ -93,21 +87,27 @@ class DHA(NeuralModel):
         average_weights: bool = True,
         distributed: bool = True,
         random_state: int | None = None,
+        loss: Callable[..., Tensor] | None = None,
         labtrans: None = None,
+        duration_index: None = None,
     ) -> None:
-        if labtrans is not None:
-            raise TypeError(_NO_LABEL_TRANSFORM)
+        if labtrans is not None or duration_index is not None:
+            raise TypeError(NO_LABEL_TRANSFORM)
         if time_scale not in KINDS:
             raise ValueError(f"time_scale must be one of {KINDS}, but is {time_scale!r}.")
+        strongest = HarmonicWeights.strongest(gamma, eps).gamma
         objective = partial(
             HazardObjective,
-            loss=DHALoss(n_time_samples, sampler, gamma, eps, 64 if time_scale == "linear" else 6),
+            loss=DHALoss(
+                n_time_samples, sampler, strongest, eps, 64 if time_scale == "linear" else 6
+            ),
+            gamma=gamma,
             n_causes=check_count(n_causes, "n_causes"),
             kind=time_scale,
             net_takes_time=net_takes_time,
         )
         super().__init__(
-            objective, net, optimizer, device, average_weights, distributed, random_state
+            objective, net, optimizer, device, loss, average_weights, distributed, random_state
         )
 
     @property
@@ -129,6 +129,10 @@ class DHA(NeuralModel):
     def duration_index(self) -> np.ndarray:
         """The default times: fine where events are dense, from 0 to the end of follow-up."""
         return self._objective.scale.index.copy()
+
+    @duration_index.setter
+    def duration_index(self, cuts: object) -> NoReturn:
+        raise TypeError(NO_LABEL_TRANSFORM)
 
     def predict_surv_df(
         self,
@@ -255,28 +259,44 @@ class DHA(NeuralModel):
 
         That is the log hazard of its cause at its event, less the cumulative hazard over
         ``(entry, duration]``. An event at a time that many training rows share gets its mean
-        density over the recording interval. The target's weights are not applied.
+        density over the recording interval, and one between `lower` and `upper` its chance. The
+        target's weights are not applied.
         """
         check_aligned(*leaves(input), *leaves(target))
         outcome = as_outcome(
-            target, n_causes=self.n_causes, n_rows=known_rows(input), need_events=False
+            target,
+            n_causes=self.n_causes,
+            n_rows=known_rows(input),
+            need_events=False,
+            intervals=True,
         )
         return Query(self._objective.source(input, batch_size)).log_likelihood(outcome)
 
     def compute_baseline_hazards(self, *args: object, **kwargs: object) -> None:
         """Do nothing: DHA has no baseline to compute, so a line kept from Cox-Time is harmless."""
 
-    label_transform = _refusal(_NO_LABEL_TRANSFORM)
-    predict = predict_net = _refusal(
-        "DHA has no single risk score. Use predict_surv, predict_hazard or predict_median, "
-        "or minus predict_restricted_mean to rank subjects."
-    )
-    partial_log_likelihood = _refusal(
+    def interpolate(self, sub: int = 10, scheme: str = "", duration_index: None = None) -> Self:
+        """Return this model, whose curves are continuous already."""
+        return self
+
+    label_transform = refusal(NO_LABEL_TRANSFORM)
+    partial_log_likelihood = refusal(
         "DHA has no partial likelihood. Use log_likelihood(input, target)."
     )
-    predict_cumulative_hazards = _refusal(
+    predict_cumulative_hazards = refusal(
         "Use predict_cumulative_hazard(input, times), which is subject x time."
     )
+
+    def _check_raw_output(self) -> None:
+        if self.head is None or self.loss is self._objective.criterion:  # else it has other outputs
+            raise TypeError(
+                "DHA has no single risk score. Use predict_surv, predict_hazard or predict_median, "
+                "or minus predict_restricted_mean to rank subjects."
+            )
+
+    def _check_target(self, target: object, adapted: bool = False) -> None:
+        head = self._objective.head
+        check_not_binned(target, head.proportional.in_features if head else None, adapted)
 
     def _survival(
         self, query: Query, input: Any, times: np.ndarray, n_draws: int | None, size: int | None

@@ -1,5 +1,6 @@
 """What `DHA` and `HarmonicCoxPH` share: torchtuples' interface over an `Objective`."""
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,15 +16,16 @@ from torch.utils.data import DataLoader
 
 from pycox_dha._curves.query import Query
 from pycox_dha._data.checks import check_aligned, check_count
-from pycox_dha._data.outcome import Target
+from pycox_dha._maths.weights import Gamma
 from pycox_dha._neural import net_files
 from pycox_dha._neural.net_files import File
 from pycox_dha._pycox import optimizers, pycox
+from pycox_dha._pycox.batches import as_batch, as_data, loader, metric_arguments
 from pycox_dha._pycox.callbacks import Callbacks, Session, named_metrics, start_log
 from pycox_dha._torch.inputs import leaves, wants_numpy
-from pycox_dha._torch.modes import evaluating, seeded
+from pycox_dha._torch.modes import evaluating, full_precision, plain, plain_name, training
 from pycox_dha._training import feeds
-from pycox_dha._training.batches import MemoryBatches
+from pycox_dha._training.batches import Batch, MemoryBatches, StreamBatches
 from pycox_dha._training.objective import Objective, as_pair
 from pycox_dha._training.ranks import Ranks, default_device
 from pycox_dha._training.trainer import Means, Scores, Trainer
@@ -47,6 +49,7 @@ class NeuralModel(pycox.models.base.SurvBase):
         net: nn.Module | str | PathLike[str],
         optimizer: Any,
         device: Device,
+        loss: Callable[..., Tensor] | None,
         average_weights: bool,
         distributed: bool,
         random_state: int | None,
@@ -57,7 +60,14 @@ class NeuralModel(pycox.models.base.SurvBase):
         if random_state is not None:
             self._objective.split_seed = random_state = check_count(random_state, "random_state", 0)
         self.average_weights, self.distributed = average_weights, distributed
-        self.random_state, self.loss = random_state, self._objective.criterion
+        if isinstance(loss, type(self._objective.criterion)):
+            raise TypeError(
+                "The model applies that loss itself. `loss` is for adding your own to it."
+            )
+        self.random_state, self.loss = (
+            random_state,
+            self._objective.criterion if loss is None else loss,
+        )
         self._objective.move(default_device() if device is None else torch.device(device))
         self.optimizer = optimizer
         self.metrics = named_metrics(self, None)
@@ -89,8 +99,14 @@ class NeuralModel(pycox.models.base.SurvBase):
         return self._objective.module
 
     @property
-    def gamma(self) -> float:
-        """The strength of the harmonic-mean reweighting. 1 is none."""
+    def gamma(self) -> Gamma:
+        """The strength of the harmonic-mean reweighting that was asked for. 1 is none."""
+        return self._objective.strength.gamma
+
+    @property
+    def gamma_(self) -> float:
+        """The strength that was used, which under ``"auto"`` depends on the events."""
+        self._objective.fitted_spec()
         return self._objective.reweighting.gamma
 
     @property
@@ -126,6 +142,7 @@ class NeuralModel(pycox.models.base.SurvBase):
         val_batch_size: int = 8224,
         *,
         groups: ArrayLike | None = None,
+        frequency: ArrayLike | None = None,
         early_stopping: bool = True,
     ) -> tt.cb.TrainingLogger:
         """Train on rows in memory. A second call continues from the current weights.
@@ -135,7 +152,9 @@ class NeuralModel(pycox.models.base.SurvBase):
         input : shape (n, ...), or a tuple of such arrays
             Arrays, tensors or DataFrames of numbers.
         target
-            ``(durations, events)`` or a `Target`, with raw durations in any unit.
+            ``(durations, events)``, a `Target` or a table, with raw times in any unit. For `DHA`
+            the table may have ``lower`` and ``upper``. ``(outcome, *others)`` adds targets for a
+            `loss` of your own.
         batch_size
             By default it grows with the number of rows.
         epochs
@@ -150,24 +169,29 @@ class NeuralModel(pycox.models.base.SurvBase):
             ends when the loss on these rows stalls, and the best weights are kept.
         groups : shape (n,), optional
             The subject of each row. No subject is split between training and validation.
+        frequency : shape (n,), optional
+            How many identical people each row stands for. Weights never mean that.
         early_stopping
             False leaves stopping, and the choice of weights, to `epochs` and your callbacks.
         """
         if target is None:
             input, target = as_pair(input, "Without `target`, `input`", " Or use `fit_dataloader`.")
-        hooks, ranks = Callbacks(callbacks), Ranks(self.distributed)
+        hooks, ranks = Callbacks(callbacks), Ranks(self.distributed, self.device)
         with self._fitting(ranks):
+            self._check_target(target)
             feed = feeds.from_memory(
                 self._objective,
                 ranks,
                 (input, target),
                 groups=groups,
+                frequency=frequency,
                 batch_size=batch_size,
                 shuffle=shuffle,
                 val_data=val_data,
                 val_batch_size=val_batch_size,
                 needs_validation=epochs is None or hooks.need_validation,
             )
+            self._check_target(target, adapted=True)
             return self._train(feed, ranks, epochs, hooks, verbose, metrics, early_stopping)
 
     def fit_dataloader(
@@ -186,7 +210,7 @@ class NeuralModel(pycox.models.base.SurvBase):
         The stream is read once before training, to check it and to learn its time scale. It needs
         `epochs`, or a `val_dataloader` to stop on. The other arguments are as in `fit`.
         """
-        hooks, ranks = Callbacks(callbacks), Ranks(self.distributed)
+        hooks, ranks = Callbacks(callbacks), Ranks(self.distributed, self.device)
         if val_dataloader is None and (epochs is None or hooks.need_validation):
             raise ValueError(
                 "A stream cannot be split for validation. Give val_dataloader= to stop on, or "
@@ -235,6 +259,9 @@ class NeuralModel(pycox.models.base.SurvBase):
             self.fit_dataloader(dataloader, n_steps, [*(callbacks or []), finder], verbose)
         return finder
 
+    def _check_target(self, target: object, adapted: bool = False) -> None:
+        """Refuse what another model's script left in `target`, before and after adapting to it."""
+
     @contextmanager
     def _fitting(self, ranks: Ranks) -> Iterator[None]:
         seed, objective = self.random_state, self._objective
@@ -243,7 +270,7 @@ class NeuralModel(pycox.models.base.SurvBase):
             objective.split_seed = first if objective.split_seed is None else objective.split_seed
             seed = first + ranks.rank
         undone = optimizers.undone_on_error(self, objective)
-        with undone, seeded(seed, self.device), torch.enable_grad():
+        with undone, training(seed, self.device):
             yield
 
     def _train(
@@ -262,23 +289,59 @@ class NeuralModel(pycox.models.base.SurvBase):
         # A callback that only picks the best epoch is in charge if `epochs` says when to stop.
         theirs = hooks.stop or (hooks.watchers and epochs is not None)
         ours = early_stopping and not theirs and feed.val is not None
-        session = Session(self, self._objective, feed, ranks, hooks, self.compute_metrics, ours)
+        session = Session(self, self._objective, feed, ranks, hooks, self._score, ours)
         trainer = Trainer(self.module, self.optimizer, session, ranks, self.average_weights)
         self._session = session
         try:
             trainer.run(feed.train, 0 if ranks.any(session.on("on_fit_start")) else epochs)
         except KeyboardInterrupt:  # keeps what was learned
             session.end()
-            if ours or self._KIND != "DHA":
-                self._objective.calibrate(feed.rows, ranks)
+            self._objective.calibrate(feed.rows, ranks, feed.val)
             raise
         else:
             session.end()
-            if not hooks.find_rate and (ours or self._KIND != "DHA"):
-                self._objective.calibrate(feed.rows, ranks)
+            if not hooks.find_rate:
+                self._objective.calibrate(feed.rows, ranks, feed.val)
         finally:
             self._session = None
         return self.log
+
+    # A loop of the user's own
+
+    def prepare(
+        self,
+        input: Any,
+        target: object = None,
+        *,
+        groups: ArrayLike | None = None,
+        frequency: ArrayLike | None = None,
+    ) -> Self:
+        """Do what `fit` does before it trains: learn the clock and the scales, and add any layers.
+
+        Then train `module` on ``compute_metrics(batch)["loss"]`` in a loop of your own, and end
+        with `calibrate`. Without `target`, `input` is a stream of ``(input, target)`` batches.
+        """
+        with self._fitting(ranks := Ranks(self.distributed, self.device)):
+            if target is None:
+                feeds.from_stream(self._objective, ranks, input, None)
+            else:
+                data = input, target
+                feeds.from_memory(self._objective, ranks, data, groups=groups, frequency=frequency)
+            optimizers.track(self.optimizer.optimizer, self._objective)
+        return self
+
+    def calibrate(
+        self, input: Any, target: object = None, *, frequency: ArrayLike | None = None
+    ) -> Self:
+        """Do what `fit` does after it trains: match predicted to observed events on these rows."""
+        objective, ranks = self._objective, Ranks(self.distributed, self.device)
+        with self._fitting(ranks), torch.no_grad():
+            if target is None:
+                objective.calibrate(StreamBatches(input, objective.read), ranks, None)
+            else:
+                rows = feeds.people(objective.read((input, target)), frequency)
+                objective.calibrate([rows], ranks, None)
+        return self
 
     # Scoring
 
@@ -286,39 +349,45 @@ class NeuralModel(pycox.models.base.SurvBase):
     def make_dataloader(
         data: Any, batch_size: int, shuffle: bool, num_workers: int = 0, **kwargs: Any
     ) -> DataLoader:
-        """Batch arrays as torchtuples does, which takes `kwargs`. A `Target` may be among them."""
-
-        def plain(part: Any) -> Any:
-            if isinstance(part, Target):
-                zeros = np.zeros(len(part.durations))
-                optional = (zeros if part.entry is None else part.entry, part.weights)
-                part = (*part[:2], *(field for field in optional if field is not None))
-            if isinstance(part, tuple | list):
-                return tuple(map(plain, part))
-            return (
-                part
-                if torch.is_tensor(part)
-                else torch.from_numpy(np.require(part, None, ["C", "W"]))
-            )
-
-        return tt.make_dataloader(plain(data), batch_size, shuffle, num_workers, **kwargs)
+        """Batch arrays, and a `Target` or table among them. `kwargs` go to torchtuples."""
+        return loader(data, batch_size, shuffle, num_workers, **kwargs)
 
     def compute_metrics(
         self, data: Any, metrics: Mapping[str, Callable[..., Tensor]] | None = None
     ) -> Scores:
-        """Return the loss and other metrics of one ``(input, target)`` batch."""
-        objective, batch, session = self._objective, self._objective.batch(data), self._session
-        if session is not None and session.validating:
-            outputs = [objective.output(module, batch) for module in session.running.modules]
-            scores = {"loss": session.running.loss(outputs, batch)}
-        else:
-            outputs = [objective.output(self.module, batch)]
-            scores = {"loss": objective.loss(outputs[0], batch.labels, outputs)}
-        for name, metric in (metrics or self.metrics).items():
-            if name != "loss":
-                shown = objective.shown(outputs[0])
-                scores[name] = metric(shown, batch.labels.durations, batch.labels.events)
+        """Return the ``"loss"`` and other metrics of one ``(input, target)`` batch.
+
+        Training minimises what this returns, so a subclass can add to it. The `target` that it is
+        then given unpacks as ``(durations, events)``, and holds the rest of the outcome too: pass
+        it on whole.
+        """
+        objective, session = self._objective, self._session
+        batch, running = (
+            as_batch(data, objective),
+            session and session.validating and session.running,
+        )
+        modules = running.modules if running else [objective.module]
+        outputs = [objective.output(module, batch) for module in modules]
+        with full_precision(batch.labels.events.device):
+            loss = (
+                running.loss(outputs, batch)
+                if running
+                else objective.loss(outputs[0], batch.labels, outputs)
+            )
+        scores, own = {"loss": loss}, self.loss is not objective.criterion
+        wanted = {
+            name: metric for name, metric in (metrics or self.metrics).items() if name != "loss"
+        }
+        if own or wanted:
+            arguments = metric_arguments(
+                loss if own else objective.shown(outputs[0]), outputs[0], batch
+            )
+            wanted = {"loss": self.loss} | wanted if own else wanted
+            scores |= {name: metric(*arguments) for name, metric in wanted.items()}
         return scores
+
+    def _score(self, batch: Batch) -> Scores:
+        return self.compute_metrics(as_data(batch), self.metrics)
 
     def score_in_batches(
         self,
@@ -352,7 +421,7 @@ class NeuralModel(pycox.models.base.SurvBase):
         means, each = Means(), []
         with torch.no_grad(), evaluating(self.module, enabled=eval_):
             for batch in map(self._objective.batch, dataloader):
-                each.append(self.compute_metrics(batch, self.metrics))
+                each.append(self._score(batch))
                 means.add(each[-1], batch.size, self._objective.mass(batch))
         result: dict[str, Any] = dict.fromkeys(self.metrics, 0.0) | means.result(Ranks(False))
         if not mean:
@@ -487,7 +556,7 @@ class NeuralModel(pycox.models.base.SurvBase):
 
     def save_net(self, path: File, **kwargs: Any) -> None:
         """Save the net itself too, so that `load_net` needs no net of the same shape."""
-        net_files.write(path, self._KIND, self._state() | {"net": self.net}, **kwargs)
+        net_files.write(path, self._KIND, self._state() | {"net": plain(self.net)}, **kwargs)
 
     def load_net(self, path: File, **kwargs: Any) -> nn.Module:
         """Load a file of `save_net`, and train its net from now on."""
@@ -508,9 +577,12 @@ class NeuralModel(pycox.models.base.SurvBase):
         return {name: getattr(self, name) for name in names}
 
     def _state(self) -> dict[str, Any]:
-        if self._session is not None and self._KIND != "DHA":
-            self._objective.calibrate(self._session.feed.rows, Ranks(False))
-        return {"learned": self._objective.learned(), "weights": copy_weights(self.module)}
+        objective = self._objective
+        if self._session is not None:  # a checkpoint, which only one process may be writing
+            objective, feed = copy.copy(objective), self._session.feed
+            objective.calibrate(feed.rows, Ranks(False), feed.val, final=False)
+        weights = {plain_name(name): value for name, value in copy_weights(self.module).items()}
+        return {"learned": objective.learned(), "weights": weights}
 
     def _to_file(self) -> dict[str, Any]:
         self._objective.fitted_spec()
@@ -531,9 +603,11 @@ class NeuralModel(pycox.models.base.SurvBase):
         with optimizers.undone_on_error(self, objective), torch.random.fork_rng([]):
             self.net = self.net if net is None else net
             try:
-                objective.restore(state["learned"])
+                objective.restore(state["learned"], state["weights"])
                 objective.move(device)
-                self.module.load_state_dict(state["weights"])
+                names = {plain_name(name): name for name in self.module.state_dict()}
+                weights = {names.get(plain_name(k), k): v for k, v in state["weights"].items()}
+                self.module.load_state_dict(weights)
             except (RuntimeError, KeyError, TypeError) as error:
                 raise ValueError(f"{source} does not match this model's net: {error}") from error
         self.module.eval()

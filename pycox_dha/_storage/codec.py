@@ -17,6 +17,7 @@ import pandas as pd
 # its `_state()` if it has that and a `_from_state`.
 _RECORDS = {
     "Baseline": "_maths.breslow",
+    "Calibration": "_neural.calibration",
     "Design": "_fitter._design",
     "Estimate": "_fitter._estimate",
     "Fit": "_fitter._fit",

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from pycox_dha._storage.codec import decode, record
 from pycox_dha._storage.format_1_fitter import upgrade_fitter
 
@@ -15,17 +17,28 @@ def upgrade(kind: str, state: dict[str, Any]) -> dict[str, Any]:
     encoder = state["encoder"] | {"columns_": decode(state["encoder"]["columns_"], {})}
     parameters = {k: tuple(v) if isinstance(v, list) else v for k, v in state["parameters"].items()}
     state = state | {"encoder": record("TableEncoder", encoder), "parameters": parameters}
+    if kind == "DHASurvivalAnalysis":
+        state["ranked"] = not state["delayed_entry"] and state["model"]["options"]["n_causes"] == 1
     if "model" in state:
         return state | {"model": _neural(state["model"])}
-    return state | {"baseline": record("Baseline", state["baseline"])}
+    return state | {"baseline": record("Baseline", state["baseline"]), "gamma": parameters["gamma"]}
 
 
 def _neural(state: dict[str, Any]) -> dict[str, Any]:
     spec, learned = state["inputs"], dict(state["learned"])
-    learned["spec"] = spec and record("InputSpec", spec | {"columns": decode(spec["columns"], {})})
-    learned["mean_weight"] = state["mean_weight"]
+    if spec is not None:
+        kinds = ["i" if integer else "f" for integer in spec["integer"]]
+        spec = {"columns": decode(spec["columns"], {}), "widths": spec["widths"], "kinds": kinds}
+    learned["spec"], learned["mean_weight"] = (
+        spec and record("InputSpec", spec),
+        state["mean_weight"],
+    )
+    learned["gamma"] = None
     if state["model"] == "DHA":
         learned["scale"] = learned["time_scale"] and record("TimeScale", learned["time_scale"])
+        own = {"by_time": learned["correction"], "knots": np.empty(0), "slopes": np.ones(1)}
+        learned["calibration"] = None if own["by_time"] is None else record("Calibration", own)
     else:
+        learned["slope"] = 1.0
         learned["baseline"] = learned["baseline"] and record("Baseline", learned["baseline"])
     return state | {"learned": learned}

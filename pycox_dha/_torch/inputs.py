@@ -1,6 +1,8 @@
 """Any covariates, nested in tuples or read from a DataLoader, as the tensors that a net takes."""
 
-from collections.abc import Callable, Iterator
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from pycox_dha._data.checks import as_numbers, check_aligned, check_finite, select_columns
+from pycox_dha._data.checks import (
+    as_numbers,
+    as_pandas,
+    check_aligned,
+    check_finite,
+    select_columns,
+)
 
 Inputs = tuple[Any, ...]  # tensors, or tuples of them
 
@@ -18,6 +26,39 @@ Inputs = tuple[Any, ...]  # tensors, or tuples of them
 def as_tuple(input: Any) -> tuple[Any, ...]:
     """Return the net's positional arguments."""
     return tuple(input) if _is_nested(input) else (input,)
+
+
+def split_outputs(output: Any) -> tuple[Tensor, tuple[Any, ...]]:
+    """Return a net's first output, which is the survival model's, and any others."""
+    first, *others = output if isinstance(output, tuple | list) else (output,)
+    if not isinstance(first, Tensor):
+        raise TypeError(
+            "The net must return a tensor, or a tuple that starts with one, but returns a "
+            f"{type(first).__name__}."
+        )
+    return first, tuple(others)
+
+
+def split_target(target: Any) -> tuple[Any, tuple[Any, ...]]:
+    """Return the outcome in a `target`, and anything beside it, as in ``((t, e), x)``."""
+    first = target[0] if isinstance(target, tuple | list) and target else None
+    table = as_pandas(first)
+    is_table = isinstance(table, pd.DataFrame) and table.shape[1] > 1
+    is_table |= isinstance(table, np.ndarray) and table.dtype.names is not None
+    if is_table or isinstance(first, Mapping) or _is_nested(first):
+        return first, tuple(target[1:])
+    return target, ()
+
+
+def as_extras(extras: tuple[Any, ...], n_rows: int, dtype: torch.dtype) -> Inputs:
+    """Return the targets of a user's own loss as tensors, with floats in `dtype`."""
+    arrays = [
+        np.require(_numbers(as_pandas(part)), None, ["C", "W"]) for part in leaves(extras) if extras
+    ]
+    if any(array.shape[:1] != (n_rows,) for array in arrays):
+        raise ValueError(f"Each target beside the outcome needs {n_rows} rows, as the input has.")
+    tensors = (t.to(dtype) if t.is_floating_point() else t for t in map(torch.from_numpy, arrays))
+    return tuple(_nest_like(part, tensors) for part in extras)
 
 
 def leaves(tree: Any) -> list[Any]:
@@ -85,46 +126,52 @@ class InputSpec:
         A DataFrame's column names, which later frames are matched by.
     widths
         A matrix's number of columns, unless batches may differ in it.
-    integer
-        Whether the array reaches the net as int64: codes for embeddings, or lengths.
+    kinds
+        How the array reaches the net: "f" as floats, "i" as int64 (codes for embeddings, or
+        lengths), or "b" as booleans (a mask).
     """
 
     columns: list[list[Any] | None]
     widths: list[int | None]
-    integer: list[bool]
+    kinds: list[str]
 
     @classmethod
     def of(cls, input: Any, net: nn.Module, one_batch: bool = False) -> "InputSpec":
         """Describe the training `input`, or the first batch of it."""
-        parts = leaves(next(iter(input)) if isinstance(input, DataLoader) else input)
+        first = next(iter(input)) if isinstance(input, DataLoader) else input
+        parts = [as_pandas(part) for part in leaves(first)]
         embeds = any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in net.modules())
-        arrays = [_numbers(part) for part in parts]
-        integer = [
-            a.dtype.kind in "iu" and (embeds or (a.ndim == 1 and len(parts) > 1)) for a in arrays
+        arrays, several = [_numbers(part) for part in parts], len(parts) > 1
+        likely = {"f": False, "b": several}
+        kinds = [
+            _kind(a) if likely.get(_kind(a), embeds or (a.ndim == 1 and several)) else "f"
+            for a in arrays
         ]
         return cls(
             [list(part.columns) if isinstance(part, pd.DataFrame) else None for part in parts],
             [
-                a.shape[1] if a.ndim == 2 and not (one_batch or whole) else None
-                for a, whole in zip(arrays, integer, strict=True)
+                a.shape[1] if a.ndim == 2 and kind == "f" and not one_batch else None
+                for a, kind in zip(arrays, kinds, strict=True)
             ],
-            integer,
+            kinds,
         )
 
     def retyped(self, input: Any) -> Iterator["InputSpec"]:
-        """Yield this description, and then each that reads one integer array the other way."""
-        yield self
-        for position, part in enumerate(leaves(input)):
-            if _numbers(part).dtype.kind in "iu":
-                flipped = [whole != (i == position) for i, whole in enumerate(self.integer)]
-                yield replace(self, integer=flipped)
+        """Yield this description, and then those that read whole numbers or booleans otherwise."""
+        arrays = (_numbers(as_pandas(part)) for part in leaves(input))
+        choices = [
+            dict.fromkeys([k, _kind(a), "f"]) for k, a in zip(self.kinds, arrays, strict=True)
+        ]
+        every = itertools.islice(itertools.product(*choices), 256)
+        for kinds in sorted(every, key=lambda kinds: sum(map(operator.ne, kinds, self.kinds))):
+            yield replace(self, kinds=list(kinds))
 
     def convert(self, input: Any, dtype: torch.dtype) -> Inputs:
         """Check `input` against the training inputs, and return it as CPU tensors."""
         parts = leaves(input)
-        if len(parts) != len(self.integer):
+        if len(parts) != len(self.kinds):
             raise ValueError(
-                f"The model takes {len(self.integer)} input array(s), but got {len(parts)}. Pass "
+                f"The model takes {len(self.kinds)} input array(s), but got {len(parts)}. Pass "
                 "rows as one array. For prediction, a DataLoader must leave out the target."
             )
         check_aligned(*parts)
@@ -164,26 +211,30 @@ class InputSpec:
 
     def _tensor(self, part: Any, position: int, dtype: torch.dtype) -> Tensor:
         columns, width = self.columns[position], self.widths[position]
-        if isinstance(part, pd.DataFrame):
+        if isinstance(part := as_pandas(part), pd.DataFrame):
             columns = list(part.columns) if columns is None else columns
             part = select_columns(part, columns)
         array = _numbers(part)
-        if array.ndim == 1 and len(self.integer) == 1 and not self.integer[0]:
+        if array.ndim == 1 and len(self.kinds) == 1 and self.kinds[0] == "f":
             array = array[:, None]
         if array.ndim == 0 or (width is not None and array.shape[1:] != (width,)):
             raise ValueError(
                 f"The covariates have shape {array.shape}, but the model takes (rows, {width})."
             )
-        if self.integer[position]:
+        if (kind := self.kinds[position]) != "f":
             check_finite(array, columns)
-            if array.dtype.kind == "f" and (array % 1).any():
-                raise ValueError(f"Input {position} held whole numbers in training, but not here.")
-            return torch.from_numpy(np.require(array, np.int64, ["C", "W"]))
+            typed = np.require(array, np.int64 if kind == "i" else bool, ["C", "W"])
+            if _kind(array) != kind and (typed != array).any():
+                held = "whole numbers" if kind == "i" else "booleans"
+                raise ValueError(f"Input {position} held {held} in training, but not here.")
+            return torch.from_numpy(typed)
         with np.errstate(over="ignore"):  # reported just below, as infinite
             array = np.require(
                 array, np.float64 if dtype == torch.float64 else np.float32, ["C", "W"]
             )
         check_finite(array, columns)
+        if isinstance(part, Tensor) and part.requires_grad and torch.is_grad_enabled():
+            return part.to(dtype).reshape(array.shape)
         return torch.from_numpy(array).to(dtype)
 
 
@@ -191,7 +242,7 @@ def _is_nested(value: Any) -> bool:
     """Tell a tuple of arrays from a matrix that is written as lists."""
     if not isinstance(value, tuple | list) or not value:
         return False
-    return getattr(value[0], "ndim", 0) > 0 or _is_nested(value[0])
+    return bool(getattr(value[0], "shape", ())) or _is_nested(value[0])
 
 
 def _nest_like(tree: Any, tensors: Iterator[Tensor]) -> Any:
@@ -200,6 +251,10 @@ def _nest_like(tree: Any, tensors: Iterator[Tensor]) -> Any:
 
 def _row_shapes(inputs: Inputs) -> list[torch.Size]:
     return [tensor.shape[1:] for tensor in leaves(inputs)]
+
+
+def _kind(array: np.ndarray) -> str:
+    return array.dtype.kind.replace("u", "i")
 
 
 def _numbers(part: Any) -> np.ndarray:

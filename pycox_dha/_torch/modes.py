@@ -10,24 +10,54 @@ from torch import nn
 @contextmanager
 def evaluating(module: nn.Module, enabled: bool = True) -> Iterator[None]:
     """Put a module in evaluation mode, and afterwards give every layer back its own mode."""
-    training = [layer for layer in module.modules() if layer.training]
-    for layer in training:
+    active = [layer for layer in module.modules() if layer.training]
+    for layer in active:
         layer.training = not enabled
     try:
         yield
     finally:
-        for layer in training:
+        for layer in active:
             layer.training = True
 
 
 @contextmanager
 def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
     """Draw torch's random numbers from `seed`, if given, and leave the global state as it was."""
-    gpus = [device] if device.type == "cuda" else []
-    with torch.random.fork_rng(gpus, enabled=seed is not None, device_type="cuda"):
+    others = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(others, enabled=seed is not None, device_type=device.type):
         if seed is not None:
             torch.default_generator.manual_seed(seed)
-            for gpu in gpus:
-                with torch.cuda.device(gpu):
-                    torch.cuda.manual_seed(seed)
+            for other in others:
+                state = torch.Generator(other).manual_seed(seed).get_state()
+                torch.get_device_module(other).set_rng_state(state, other)
         yield
+
+
+def full_precision(device: torch.device) -> torch.autocast:
+    """Switch off any `torch.autocast` of the caller's.
+
+    Around a whole fit it would keep reading the first step's weights from its cache.
+    """
+    return torch.autocast(device.type, enabled=False)
+
+
+@contextmanager
+def training(seed: int | None, device: torch.device) -> Iterator[None]:
+    """Enclose a fit: seeded, with gradients and in full precision, whatever the caller's mode."""
+    with (
+        seeded(seed, device),
+        full_precision(device),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
+        yield
+
+
+def plain(net: nn.Module) -> nn.Module:
+    """Return the net inside `torch.compile`'s wrapper, or else `net` itself."""
+    return getattr(net, "_orig_mod", net)
+
+
+def plain_name(name: str) -> str:
+    """Return the name that a weight would have if nothing were compiled."""
+    return name.replace("_orig_mod.", "")

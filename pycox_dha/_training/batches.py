@@ -15,11 +15,12 @@ class Batch(NamedTuple):
     """Checked rows on the model's device.
 
     `labels` is the objective's own named tuple of tensors, each of shape (n,). It has at least
-    ``durations``, ``events`` and ``weights``.
+    ``durations``, ``events`` and ``weights``. `extras` are further targets, for a user's own loss.
     """
 
     inputs: Inputs
     labels: Any
+    extras: Inputs = ()
 
     @property
     def size(self) -> int:
@@ -50,8 +51,12 @@ class MemoryBatches:
             yield from map(self._take, rows.tensor_split(self._cuts))
 
     def _take(self, rows: Tensor) -> Batch:
-        inputs = map_tensors(lambda tensor: tensor.index_select(0, rows), self.data.inputs)
-        return Batch(inputs, self.data.labels._make(self._labels.index_select(0, rows).unbind(1)))
+        def pick(tensor: Tensor) -> Tensor:
+            return tensor.index_select(0, rows)
+
+        inputs, labels, extras = self.data
+        labels = labels._make(pick(self._labels).unbind(1))
+        return Batch(map_tensors(pick, inputs), labels, map_tensors(pick, extras))
 
 
 class StreamBatches(Generic[T]):

@@ -36,8 +36,10 @@ class _Step(nn.Module):
 class Ranks:
     """Collective steps, which every process must take in the same order."""
 
-    def __init__(self, enabled: bool) -> None:
+    def __init__(self, enabled: bool, device: torch.device | None = None) -> None:
         launched = dist.is_available() and dist.is_torchelastic_launched()
+        if enabled and launched and device is not None and device.type == "cuda":
+            torch.cuda.set_device(device)  # or every process would also occupy the first GPU
         if enabled and launched and not dist.is_initialized():
             dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())

@@ -1,6 +1,6 @@
 """Uniform samples of data that is seen batch by batch, in bounded memory."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -8,9 +8,11 @@ import torch
 
 from pycox_dha._data.outcome import Outcome
 from pycox_dha._torch.inputs import Inputs, is_matrix, map_tensors
+from pycox_dha._training.objective import Rows
 
 SAMPLE_SIZE = 2**18  # rows of a stream that its time scale or baseline is estimated from
 _INPUT_VALUES = 2**20
+_THINNED = 2**15
 
 
 def sample_inputs(batches: Iterable[Inputs]) -> Inputs:
@@ -72,8 +74,27 @@ class StreamSample:
         outcome, (values, keys) = Outcome.join(list(outcomes)), map(np.concatenate, numbers)
         if len(keys) > SAMPLE_SIZE:
             order = keys.copy()
-            order[[outcome.durations.argmax(), outcome.entry_or_zero.argmin()]] = -1  # ends stay
+            order[[outcome.exits.argmax(), outcome.entry_or_zero.argmin()]] = -1  # ends stay
             rows = np.argpartition(order, SAMPLE_SIZE)[:SAMPLE_SIZE]
             outcome, values, keys = outcome.take(rows), values[rows], keys[rows]
         self._parts, self._held = [(outcome, values, keys)], len(keys)
         return self._parts[0]
+
+
+def thinned(parts: Iterable[Rows]) -> Iterator[Rows]:
+    """Yield about 2**15 events and as many other rows, weighted to stand for all of them.
+
+    Of a longer stream, that many more come each time its length grows e-fold.
+    """
+    random, seen = np.random.default_rng(0), np.zeros(2)
+    for rows in parts:
+        is_event = (rows.outcome.events > 0).astype(int)
+        seen += np.bincount(is_event, minlength=2)
+        if seen.max() <= _THINNED:
+            yield rows
+            continue
+        chance = (_THINNED / seen.clip(_THINNED))[is_event]
+        kept = np.flatnonzero(random.random(len(chance)) < chance)
+        outcome = rows.outcome.take(kept)
+        if len(kept):
+            yield rows.take(kept, replace(outcome, weights=outcome.weights_or_one / chance[kept]))
