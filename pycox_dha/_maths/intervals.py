@@ -3,12 +3,11 @@
 from dataclasses import replace
 
 import numpy as np
-from scipy.optimize import minimize
 
 from pycox_dha._data.outcome import Outcome
 
 _MOST_ROWS = 10_000
-_SMOOTHING = 2.0  # precision of the step in log hazard from one stretch to the next
+_TILT = 0.02  # precision of the log hazard's slope in log time, which one visit leaves open
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -34,12 +33,15 @@ def _cumulative_hazard(outcome: Outcome, rows: np.ndarray) -> tuple[np.ndarray, 
     """Return knots, and a piecewise-exponential fit to the `rows` of `outcome` at them.
 
     With ``r`` the rate in each stretch, it maximises ``sum(w log(1 - exp(-H(lower, upper))))`` over
-    intervals, plus ``events @ log(r) - exposure @ r``, less a penalty on the steps of ``log(r)``.
+    intervals, plus ``events @ log(r) - exposure @ r``, less ``lam`` times the roughness of
+    ``log(r)`` in log time, which is 0 for a Weibull hazard. ``lam`` follows MacKay's evidence rule.
     """
     origin, end, outcome = outcome.entry_or_zero.min(), outcome.exits.max(), outcome.take(rows)
     bounds = np.r_[outcome.durations, outcome.exits]
     visits = np.quantile(bounds[bounds > origin], np.linspace(0, 1, 25)[1:], method="lower")
-    knots = np.union1d(visits, np.linspace(origin, end, 9))
+    knots = np.union1d(visits, np.linspace(origin, end, 17))
+    knots = np.union1d(knots, origin + (knots[1] - origin) * np.array([0.2, 0.5]))
+    knots = np.append(knots[:-1][np.diff(knots) > 1e-4 * (knots[1:] - origin)], end)
     weights, wide = outcome.weights_or_one / outcome.weights_or_one.mean(), outcome.is_interval
 
     def overlap(low: np.ndarray, high: np.ndarray) -> np.ndarray:
@@ -49,19 +51,36 @@ def _cumulative_hazard(outcome: Outcome, rows: np.ndarray) -> tuple[np.ndarray, 
     inside, counted = overlap(outcome.durations[wide], outcome.exits[wide]), weights[wide]
     exact = weights * (outcome.events > 0) * ~wide
     events = np.bincount(np.searchsorted(knots[1:-1], outcome.durations), exact, len(exposure))
-    known = events + counted @ (inside / inside.sum(axis=1, keepdims=True))
-    unit = 1 / np.sqrt(known + 2 * _SMOOTHING)  # about each log rate's standard error
-    start = np.log((known.sum() + 0.5) / (exposure.sum() + counted @ inside.sum(axis=1) / 2))
+    at = np.log(knots[1:] + knots[:-1] - 2 * origin + (end - origin) / 50)
+    slopes = np.diff(np.eye(len(at)), axis=0) / np.diff(at)[:, None]
+    bends = np.diff(slopes, axis=0) / np.sqrt(at[2:] - at[:-2])[:, None]
+    rough, tilt = bends.T @ bends, _TILT * slopes.T @ (np.diff(at)[:, None] * slopes)
 
-    def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
-        logs = start + (unit * point).clip(-30, 30)
-        rates, steps = np.exp(logs), np.diff(logs)
-        chance = -np.expm1(-(inside @ rates))
-        value = exposure @ rates - events @ logs - counted @ np.log(chance)
-        slope = rates * (exposure - (counted * (1 / chance - 1)) @ inside) - events
-        slope -= _SMOOTHING * np.diff(steps, prepend=0, append=0)
-        return value + _SMOOTHING * steps @ steps / 2, unit * slope
+    def loss(logs: np.ndarray) -> float:
+        chances = np.log(-np.expm1(-(inside @ np.exp(logs))))
+        penalty = logs @ (lam * rough + tilt) @ logs / 2
+        return exposure @ np.exp(logs) - events @ logs - counted @ chances + penalty
 
-    best = minimize(loss, np.zeros(len(unit)), jac=True, method="L-BFGS-B", tol=1e-8).x
-    rates = np.exp(start + (unit * best).clip(-30, 30))
-    return knots, np.append(0, np.cumsum(rates * np.diff(knots) / (end - origin)))
+    rate = (events.sum() + counted.sum() + 0.5) / (exposure.sum() + (counted @ inside).sum() / 2)
+    # Where all share a few visit times, each is well measured, and the fit is to pass through it.
+    most = 1e3 if len(np.unique(bounds)) > 25 else 0.01
+    logs, lam = np.full(len(at), np.log(rate)), min(most, 1.0)
+    for _ in range(60):
+        parts = inside * np.exp(logs)
+        odds = 1 / np.expm1(parts.sum(axis=1).clip(max=500))
+        own = exposure * np.exp(logs) - (counted * odds) @ parts
+        information = parts.T @ ((counted * odds * (1 + odds))[:, None] * parts)
+        information += np.diag(np.maximum(own, events) + 1e-3)
+        inverse = np.linalg.inv(information + lam * rough + tilt)
+        step = inverse @ (events - own - (lam * rough + tilt) @ logs)
+        step, before = step / max(1, np.abs(step).max()), loss(logs)
+        while loss(logs + step) > before and np.abs(step).max() > 1e-6:
+            step /= 2
+        logs, earlier = logs + step, lam
+        determined = len(bends) - lam * np.vdot(inverse, rough)
+        lam = np.clip(
+            determined / max(logs @ rough @ logs, 1e-9), max(lam / 3, 1e-3), min(3 * lam, most)
+        )
+        if np.abs(step).max() < 0.01 and abs(lam / earlier - 1) < 0.05:
+            break
+    return knots, np.append(0, np.cumsum(np.exp(logs) * np.diff(knots) / (end - origin)))

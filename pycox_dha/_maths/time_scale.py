@@ -75,7 +75,7 @@ class TimeScale:
         follow_up = float(outcome.exits.max())
         if follow_up <= origin:
             raise ValueError("Every duration is 0, so there is no follow-up to learn from.")
-        recorded = None
+        recorded, exact = None, 1 - outcome.is_interval.sum() / np.count_nonzero(outcome.events)
         if outcome.upper is not None:
             recorded = np.unique(
                 _fraction(np.r_[outcome.durations, outcome.exits], origin, follow_up)
@@ -87,7 +87,8 @@ class TimeScale:
         starts = None if outcome.entry is None else _fraction(outcome.entry, origin, follow_up)
         marginal = _Marginal(Outcome(stops, outcome.events, starts, weights), recorded)
         if kind == "marginal":
-            knots, levels = marginal.cumulative_hazard()
+            # Times that stand in for intervals come from a smooth fit, and hold no chance clusters.
+            knots, levels = marginal.cumulative_hazard(max(_KNOT_DEVIANCE * exact, 0.5))
             levels = _PACE * levels
         else:
             knots, levels = np.array([0.0, 1.0]), np.array([0.0, marginal.rate])
@@ -261,8 +262,8 @@ class _Marginal:
         running = self.events.cumsum()
         return self.times[np.searchsorted(running, q * running[-1] * (1 - 1e-12))]
 
-    def cumulative_hazard(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return knots, and a piecewise-exponential fit of the cumulative hazard at them."""
+    def cumulative_hazard(self, deviance: float) -> tuple[np.ndarray, np.ndarray]:
+        """Return knots that each add `deviance`, and a piecewise-exponential fit at them."""
         heavy = self.events[np.searchsorted(self.times, self.ties[1])] >= max(
             self.events.sum() / 50, _MIN_EVENTS
         )
@@ -280,9 +281,9 @@ class _Marginal:
             gain = 2 * (fit[:-1] + fit[1:] - xlogy(pair_events, pair_events / pair_exposure))
             # A few events close together are chance, however narrow their stretch.
             riskier = np.where(np.diff(events / exposure) > 0, events[1:], events[:-1])
-            gain = np.where(riskier < _MIN_EVENTS, _KNOT_DEVIANCE * gain / (1 + np.abs(gain)), gain)
+            gain = np.where(riskier < _MIN_EVENTS, deviance * gain / (1 + np.abs(gain)), gain)
             weakest = np.where(removable, gain, np.inf).argmin()
-            if gain[weakest] > _KNOT_DEVIANCE:
+            if gain[weakest] > deviance:
                 break
             events[weakest + 1], exposure[weakest + 1] = (
                 pair_events[weakest],

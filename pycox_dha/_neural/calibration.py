@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from scipy.optimize import lsq_linear
 from torch import Tensor
+from torch.nn import functional as F
 
 Loss = Callable[[Tensor], Tensor]  # of outputs with shape (n, M, n_causes), summed over rows
 _TIME_PRIOR = (1.0, 5.0, 5.0)  # precision of the level, and of its slope and bend in time
@@ -54,6 +55,26 @@ class Calibration:
         terms, start = replace(self, knots=knots)._pieces(f), np.ones(len(knots) + 1)
         slopes, by_time = fit_terms(loss, 0 * f, terms, _powers(time), start, _SLOPE_PRIOR, 0.05, 3)
         return Calibration(by_time, knots, slopes)
+
+    def through_cohort(
+        self, f: Tensor, time: Tensor, clock: Tensor, offsets: Tensor
+    ) -> "Calibration":
+        """Fit `by_time`, so that the survivors among these rows have the cohort's mean hazard.
+
+        `f`, shape (n, M, n_causes), is the net's output at the `clock` readings, shape (M,).
+        """
+        fitted, cohort, steps = self, F.softplus(offsets), clock.diff(prepend=clock[:1])
+        mass = (steps * torch.exp(-clock * cohort.sum())).sqrt()[:, None]  # where events fall
+        for _ in range(8):
+            rates = F.softplus(fitted(f, time) + offsets)
+            spent = rates.sum(dim=2) * steps
+            alive = (spent / 2 - spent.cumsum(dim=1)).softmax(dim=0)[..., None]
+            gap = torch.log(cohort / (alive * rates).sum(dim=0).clamp(min=1e-30))
+            change = np.linalg.lstsq((mass * _powers(time[0])).numpy(), (mass * gap).numpy(), 1e-4)[
+                0
+            ]
+            fitted = replace(fitted, by_time=fitted.by_time + change)
+        return fitted
 
     def _pieces(self, f: Tensor) -> Tensor:
         edges = f.new_tensor(np.r_[-np.inf, self.knots, np.inf])

@@ -1,23 +1,25 @@
 """DeepSurv: a net's log risk, its reweighted partial likelihood and its baseline."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from scipy.special import logsumexp
 from sklearn.exceptions import NotFittedError
 from torch import Tensor, nn
 
 from pycox_dha._curves.query import Source
 from pycox_dha._curves.steps import StepCurves, step_source
 from pycox_dha._data.outcome import Outcome, require_events
-from pycox_dha._maths.breslow import Baseline
+from pycox_dha._maths.breslow import Baseline, relative_risk
 from pycox_dha._torch.inputs import Inputs, split_outputs
 from pycox_dha._torch.layers import weight_sum
 from pycox_dha._torch.modes import evaluating, full_precision
 from pycox_dha._training.batches import Batch
-from pycox_dha._training.objective import Objective, Output, Rows, as_float64
+from pycox_dha._training.objective import Objective, Output, Rows, as_float64, is_wide
 from pycox_dha._training.ranks import Ranks
 from pycox_dha._training.samples import StreamSample
 
@@ -111,8 +113,14 @@ class CoxObjective(Objective):
             _, events, weights, order = batch.labels
             return lambda share: criterion(share * output.values, order, events, weights=weights)
 
-        slope = self.held_out_share(held, ranks, loss_of)
-        self.baseline = Baseline.fit(outcome, slope * scores, outcome.weights)
+        slope = self.held_out_share(held, ranks, loss_of, wide := is_wide(inputs, len(log_risk)))
+        if wide and held is not None:
+            fresh = [self.scores(batch.inputs) for batch in itertools.islice(held, 64)]
+            self.baseline = _through_cohort(
+                outcome, slope * np.concatenate([*itertools.chain(*ranks.gather(fresh))])
+            )
+        else:
+            self.baseline = Baseline.fit(outcome, slope * scores, outcome.weights)
         self.slope = slope
 
     @torch.no_grad()
@@ -149,3 +157,13 @@ class CoxObjective(Objective):
         super().restore(learned, weights)
         self._baseline, self._weight_sum = learned["baseline"], learned["weight_sum"]
         self.slope, self.latest = learned["slope"], None
+
+
+def _through_cohort(outcome: Outcome, scores: np.ndarray) -> Baseline:
+    """Return the baseline ``H`` for which ``mean(exp(-H exp(scores)))`` is the cohort's survival."""
+    cohort = Baseline.fit(outcome, np.zeros(len(outcome)), outcome.weights)
+    scores = np.quantile(scores, np.linspace(0.002, 0.998, 250))
+    logs = np.linspace(-scores[-1] - 16, -scores[0] + 4, 2000)
+    mean = -logsumexp(-relative_risk(logs[:, None] + scores), axis=1, b=1 / len(scores))
+    found = np.interp(np.log(cohort.cumulative.clip(1e-300)), np.log(mean), logs)
+    return Baseline(cohort.times, np.exp(found) * (cohort.cumulative > 0))

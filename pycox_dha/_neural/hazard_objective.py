@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +27,7 @@ from pycox_dha._torch.inputs import (
 )
 from pycox_dha._torch.modes import evaluating, full_precision, plain
 from pycox_dha._training.batches import Batch, MemoryBatches
-from pycox_dha._training.objective import Objective, Output, Rows, as_float64
+from pycox_dha._training.objective import Objective, Output, Rows, as_float64, is_wide
 from pycox_dha._training.ranks import Ranks
 from pycox_dha._training.samples import thinned
 from pycox_dha.losses import DHALoss
@@ -219,9 +220,24 @@ class HazardObjective(Objective):
             fitted = fitted.linked(loss, values, time, np.unique(knots))
         else:
             fitted = fitted.levelled(loss, values, time)
-        if (share := self.held_out_share(held, ranks, loss_of)) < 1:
+        share = self.held_out_share(held, ranks, loss_of, wide := is_wide(inputs, n_events))
+        if wide and held is not None and not labels.start.any():
+            fitted = self._through_cohort(fitted.scaled(share), held, ranks)
+        elif share < 1:
             fitted = fitted.scaled(share).levelled(loss, values, time)
         self.calibration = fitted
+
+    @torch.no_grad()
+    def _through_cohort(
+        self, fitted: Calibration, held: Iterable[Batch], ranks: Ranks
+    ) -> Calibration:
+        """Set the level by the `held`-out rows' covariates, and the whole cohort's outcomes."""
+        nodes = torch.from_numpy(self.scale.nodes).to(float_dtype(self.net))
+        time = self.net_time(nodes[None])
+        with evaluating(self.module):
+            mine = [self.module(b.inputs, time.to(self.device))[0].cpu() for b in islice(held, 64)]
+        values = torch.cat([*chain(*ranks.gather(mine))])
+        return fitted.through_cohort(values, time, nodes, self._offsets(values))
 
     def source(
         self,

@@ -22,6 +22,7 @@ from pycox_dha._torch.inputs import (
     as_extras,
     count_rows,
     float_dtype,
+    is_matrix,
     leaves,
     map_tensors,
     split_target,
@@ -185,10 +186,12 @@ class Objective:
         held: Iterable[Batch] | None,
         ranks: Ranks,
         loss_of: Callable[[Output, Batch], Callable[[float], Tensor]],
+        wide: bool,
     ) -> float:
         """Return how much of each row's departure from the cohort to keep: 1, unless it overfits.
 
-        It overfits if a smaller share gains over 2 of log-likelihood on the `held`-out rows.
+        It overfits if a smaller share gains over 2 of log-likelihood on the `held`-out rows, or
+        anything at all on a `wide` table.
         `loss_of` gives a batch's loss as a function of the share.
         """
         losses, n_rows = [], 0
@@ -204,7 +207,7 @@ class Objective:
             if (whole := total(1)) <= total(0.9):
                 return 1.0
             least, share = min((total(tenths / 10), tenths / 10) for tenths in range(10))
-        return share if least < whole - 2 else 1.0
+        return share if least < whole - (0 if wide else 2) else 1.0
 
     def _strength(self, inputs: Inputs, n_events: int) -> Strength:
         n_columns = sum(math.prod(tensor.shape[1:]) for tensor in leaves(inputs))
@@ -302,6 +305,14 @@ class RunningLoss:
         elif self.objective.strength.gamma != 1:
             self.modules.append(copy.deepcopy(self.modules[0]).eval())
         return self._running
+
+
+def is_wide(inputs: Inputs, n_events: int) -> bool:
+    """Return whether a net is sure to memorise this table: it has a column for every two events.
+
+    Its outputs on the training rows then say too much of their outcomes to set a level by.
+    """
+    return is_matrix(inputs) and inputs[0].shape[1] >= max(n_events / 2, 30)
 
 
 def as_pair(data: Any, what: str, advice: str = "") -> tuple[Any, Any]:
