@@ -1,10 +1,11 @@
 """pycox's evaluator, with checked input and scores that need no n x n table."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy.integrate import simpson
 
 from pycox_dha._data.checks import as_times, as_vector, check_aligned, listed, refuse_rows, warn
@@ -17,20 +18,20 @@ from pycox_dha._maths.concordance import (
     same_time_pairs,
 )
 from pycox_dha._pycox import pycox
-from pycox_dha.evaluation._marginal import censoring_curve
+from pycox_dha.evaluation._brier import Loss, losses_at, squared_error
+from pycox_dha.evaluation._censoring import Censoring
 from pycox_dha.evaluation._tables import frame_values, is_one_curve
 
 _METHODS = ("half_ties", "antolini", "adj_antolini")
 _CACHED_VALUES = 2**16
 _LEAST_PROBABILITY = 1e-7  # pycox's floor under the logarithm
 
-_Loss = Callable[[np.ndarray, np.ndarray], np.ndarray]
-
 
 class EvalSurv(pycox.evaluation.EvalSurv):
     """Score survival curves. A drop-in replacement for ``pycox.evaluation.EvalSurv``.
 
-    The scores are pycox's, except for the default `method` of `concordance_td`.
+    The scores are pycox's, except for the default `method` of `concordance_td`, and for ``"km"``
+    where censoring ties with events.
 
     Parameters
     ----------
@@ -50,10 +51,10 @@ class EvalSurv(pycox.evaluation.EvalSurv):
     def __init__(
         self,
         surv: pd.DataFrame,
-        durations: Any,
-        events: Any,
-        censor_surv: Any = None,
-        censor_durations: Any = None,
+        durations: ArrayLike,
+        events: ArrayLike,
+        censor_surv: "str | pd.DataFrame | pycox.evaluation.EvalSurv | None" = None,
+        censor_durations: ArrayLike | None = None,
         steps: str = "post",
     ) -> None:
         outcome = as_outcome((durations, events), need_events=False)
@@ -67,16 +68,12 @@ class EvalSurv(pycox.evaluation.EvalSurv):
         self.steps = steps
 
     @property
-    def _constructor(self) -> type["EvalSurv"]:
-        return EvalSurv
-
-    @property
-    def censor_durations(self) -> Any:
+    def censor_durations(self) -> np.ndarray | None:
         """Administrative censoring times, shape (n,), or None."""
         return self._censor_durations
 
     @censor_durations.setter
-    def censor_durations(self, values: Any) -> None:
+    def censor_durations(self, values: ArrayLike | None) -> None:
         if values is not None:
             values = as_vector(values, "censor_durations")
             if len(values) != len(self.durations):
@@ -97,14 +94,25 @@ class EvalSurv(pycox.evaluation.EvalSurv):
                 )
         self._censor_durations = values
 
-    def add_km_censor(self, steps: str = "post") -> Self:
-        """Estimate censoring by Kaplan-Meier, stored once for all subjects."""
-        times, curve = censoring_curve(Outcome(self.durations, self.events), events_first=False)
-        if times[0] > 0:
-            times, curve = np.append(0.0, times), np.append(1.0, curve)
-        return self.add_censor_est(_shared(curve, times, len(self.durations)), steps)
+    def add_censor_est(
+        self, censor_surv: "pd.DataFrame | pycox.evaluation.EvalSurv", steps: str = "post"
+    ) -> Self:
+        """Take each subject's chance of being uncensored, checked as `surv` is."""
+        if not isinstance(censor_surv, pycox.evaluation.EvalSurv):
+            censor_surv = EvalSurv(censor_surv, self.durations, 1 - self.events, steps=steps)
+        return super().add_censor_est(censor_surv)
 
-    def __getitem__(self, index: Any) -> "EvalSurv":
+    def add_km_censor(self, steps: str = "post") -> Self:
+        """Estimate censoring by Kaplan-Meier, with events leaving before tied censorings.
+
+        The curve is stored once for all subjects. It is exact at every time, so `steps` has no
+        effect.
+        """
+        _, times, curve = Censoring(Outcome(self.durations, self.events)).weights()
+        times, curve = (np.append(0.0, times), curve) if times[0] > 0 else (times, curve[1:])
+        return self.add_censor_est(_shared(curve, times, len(self.durations)))
+
+    def __getitem__(self, index: int | slice | list[int] | np.ndarray) -> "EvalSurv":
         """Return the evaluator of the subjects at the positions `index`."""
         rows = np.atleast_1d(np.arange(len(self.durations))[index])
         values = self.surv.to_numpy()
@@ -112,7 +120,7 @@ class EvalSurv(pycox.evaluation.EvalSurv):
             surv = _shared(values[:, 0], self.surv.index, len(rows))
         else:
             surv = self.surv.iloc[:, index if isinstance(index, slice) else rows]
-        part = self._constructor(surv, self.durations[rows], self.events[rows], steps=self.steps)
+        part = EvalSurv(surv, self.durations[rows], self.events[rows], steps=self.steps)
         if self.censor_surv is not None:
             part.censor_surv = self.censor_surv[rows]
         if self.censor_durations is not None:
@@ -145,39 +153,39 @@ class EvalSurv(pycox.evaluation.EvalSurv):
             pairs = Pairs(*np.concatenate([pairs, censored, events], axis=1))
         return require_pairs(pairs.share(tie=0.0 if method == "antolini" else 0.5))
 
-    def brier_score(self, time_grid: Any, max_weight: float = np.inf) -> pd.Series:
+    def brier_score(self, time_grid: ArrayLike, max_weight: float = np.inf) -> pd.Series:
         """Return the Brier score at each time, with censoring weights of at most `max_weight`."""
-        return self._weighted(_squared_error, time_grid, max_weight).rename("brier_score")
+        return self._weighted(squared_error, time_grid, max_weight).rename("brier_score")
 
-    def nbll(self, time_grid: Any, max_weight: float = np.inf) -> pd.Series:
+    def nbll(self, time_grid: ArrayLike, max_weight: float = np.inf) -> pd.Series:
         """Return the negative binomial log-likelihood at each time, weighted as `brier_score`."""
         return self._weighted(_log_loss, time_grid, max_weight).rename("nbll")
 
-    def brier_score_admin(self, time_grid: Any) -> pd.Series:
+    def brier_score_admin(self, time_grid: ArrayLike) -> pd.Series:
         """Return the Brier score at each time, among those whose follow-up would reach it."""
-        return self._administrative(_squared_error, time_grid).rename("brier_score")
+        return self._administrative(squared_error, time_grid).rename("brier_score")
 
-    def nbll_admin(self, time_grid: Any) -> pd.Series:
+    def nbll_admin(self, time_grid: ArrayLike) -> pd.Series:
         """Return the negative binomial log-likelihood, among the same as `brier_score_admin`."""
         return self._administrative(_log_loss, time_grid).rename("nbll")
 
-    def integrated_brier_score(self, time_grid: Any, max_weight: float = np.inf) -> float:
+    def integrated_brier_score(self, time_grid: ArrayLike, max_weight: float = np.inf) -> float:
         """Return the time average of `brier_score` over `time_grid`."""
         return _time_average(self.brier_score(time_grid, max_weight))
 
-    def integrated_nbll(self, time_grid: Any, max_weight: float = np.inf) -> float:
+    def integrated_nbll(self, time_grid: ArrayLike, max_weight: float = np.inf) -> float:
         """Return the time average of `nbll` over `time_grid`."""
         return _time_average(self.nbll(time_grid, max_weight))
 
-    def integrated_brier_score_admin(self, time_grid: Any) -> float:
+    def integrated_brier_score_admin(self, time_grid: ArrayLike) -> float:
         """Return the time average of `brier_score_admin` over `time_grid`."""
         return _time_average(self.brier_score_admin(time_grid))
 
-    def integrated_nbll_admin(self, time_grid: Any) -> float:
+    def integrated_nbll_admin(self, time_grid: ArrayLike) -> float:
         """Return the time average of `nbll_admin` over `time_grid`."""
         return _time_average(self.nbll_admin(time_grid))
 
-    def _weighted(self, loss: _Loss, time_grid: Any, max_weight: float) -> pd.Series:
+    def _weighted(self, loss: Loss, time_grid: ArrayLike, max_weight: float) -> pd.Series:
         censoring, n = self.censor_surv, len(self.durations)
         if censoring is None:
             raise ValueError("This score needs the censoring curve. Give `censor_surv='km'`.")
@@ -191,19 +199,16 @@ class EvalSurv(pycox.evaluation.EvalSurv):
         floor = max(1 / max_weight, 1e-200)
         just_before = np.searchsorted(censoring.index_surv, self.durations)
         just_before = np.clip(just_before - (censoring.steps == "post"), 0, len(uncensored) - 1)
-        at_event = self.events / np.maximum(
-            uncensored[just_before, np.arange(n)], floor, dtype=float
-        )
+        # Nobody is censored before time 0, which no index can show.
+        before = np.where(self.durations > 0, uncensored[just_before, np.arange(n)], 1)
+        at_event = self.events / np.maximum(before, floor, dtype=float)
         steps, shared = censoring.idx_at_times(times), is_one_curve(uncensored)
 
         def weigh(rows: slice) -> tuple[np.ndarray, np.ndarray]:
-            alive = self.durations[rows] > times[:, None]
             at_time = uncensored[steps, slice(1) if shared else rows]
-            weights = alive * (1 / np.maximum(at_time, floor, dtype=float))
-            weights += ~alive * at_event[rows]
-            return alive, weights
+            return 1 / np.maximum(at_time, floor, dtype=float), at_event[rows]
 
-        scores, totals = self._mean_loss(loss, times, weigh)
+        scores, totals = self._mean_loss(loss, times, self.durations, weigh)
         if totals.max() > 1e100:
             raise ValueError(
                 "censor_surv is 0 for a subject still followed at time "
@@ -212,44 +217,45 @@ class EvalSurv(pycox.evaluation.EvalSurv):
             )
         return scores
 
-    def _administrative(self, loss: _Loss, time_grid: Any) -> pd.Series:
+    def _administrative(self, loss: Loss, time_grid: ArrayLike) -> pd.Series:
         if self.censor_durations is None:
             raise ValueError("This score needs every subject's `censor_durations`.")
         times = as_times(time_grid, "time_grid")
-        event_times = np.where(self.events, self.durations, np.inf)
+        ends = self.censor_durations
 
         def weigh(rows: slice) -> tuple[np.ndarray, np.ndarray]:
-            followed = self.censor_durations[rows] >= times[:, None]
-            return event_times[rows] > times[:, None], followed.astype(float)
+            followed = (ends[rows] >= times[:, None]).astype(float)
+            return followed, followed
 
-        return self._mean_loss(loss, times, weigh)[0]
+        return self._mean_loss(loss, times, np.where(self.events, self.durations, np.inf), weigh)[0]
 
     def _mean_loss(
         self,
-        loss: _Loss,
+        loss: Loss,
         times: np.ndarray,
+        durations: np.ndarray,
         weigh: Callable[[slice], tuple[np.ndarray, np.ndarray]],
     ) -> tuple[pd.Series, np.ndarray]:
-        """Return the weighted mean loss at each time (NaN if nobody counts), and the weight."""
+        """Return the weighted mean loss at each time (NaN if nobody counts), and the weight.
+
+        `weigh` gives the weights of rows that outlive each time, and of those that have ended.
+        """
         curves, steps = self.surv.to_numpy(), self.idx_at_times(times)
         sums, totals = np.zeros((2, len(times)))
         size = max(_CACHED_VALUES // len(times), 64)
         for first in range(0, curves.shape[1], size):
             rows = slice(first, first + size)
-            alive, weights = weigh(rows)
-            sums += np.vecdot(loss(np.asarray(curves[steps, rows], float, "C"), alive), weights)
+            part = Outcome(durations[rows], self.events[rows])
+            losses, alive = losses_at(loss, curves[steps, rows][None], part, times)
+            weights = np.where(alive, *weigh(rows))
+            sums += np.vecdot(losses[0], weights)
             totals += weights.sum(axis=1)
         return pd.Series(sums / np.where(totals > 0, totals, np.nan), times), totals
 
 
-def _shared(curve: np.ndarray, times: Any, n_subjects: int) -> pd.DataFrame:
+def _shared(curve: np.ndarray, times: np.ndarray | pd.Index, n_subjects: int) -> pd.DataFrame:
     views = np.broadcast_to(curve[:, None], (len(curve), n_subjects))
     return pd.DataFrame(views, times, copy=False)
-
-
-def _squared_error(survival: np.ndarray, alive: np.ndarray) -> np.ndarray:
-    survival -= alive
-    return np.square(survival, out=survival)
 
 
 def _log_loss(survival: np.ndarray, alive: np.ndarray) -> np.ndarray:

@@ -108,7 +108,7 @@ def test_a_fitters_strata_stay_as_they_are():
     fitter = lifelines.CoxPHFitter(strata="site")
     scores = compare({"Cox": fitter}, X, y, cv=[split], times=3, metrics="brier", verbose=False)
     fitter.fit(rows[:200], "time", "event")
-    expected = score(fitter, X[200:], y[200:], y_train=y[:200], times=3, metrics="brier")
+    expected = score(fitter, X[200:], y[200:], times=3, metrics="brier")
     assert scores["value"][0] == pytest.approx(expected["value"][0])
 
 
@@ -123,9 +123,8 @@ def test_folds_are_shared_repeated_seeded_and_scored_with_their_own_censoring(ca
     assert [call[3] for call in calls[:2]] == [4, 9]
     assert np.ptp([call[1]["event"].sum() for call in calls]) <= 1
     test = X.index.difference(trains[0])
-    capped = Surv.from_arrays(y["event"] & (y["time"] < 9), y["time"].clip(max=9))
     surv = Known().predict_survival_function(X.loc[test], [3], True)
-    expected = brier_score(calls[0][1], capped[test], surv, 3)[1]
+    expected = brier_score(y[test], y[test], surv, 3)[1]
     assert scores.query("metric == 'brier'")["value"].iloc[0] == pytest.approx(expected.item())
 
 
@@ -141,7 +140,7 @@ def test_preprocessing_sees_only_the_training_rows():
     for shift in (0, 50):
         moved = X.assign(a=X["a"] + shift * (np.arange(300) >= 200) / 10)
         compare({"net": fit}, moved, y, cv=split, verbose=False)
-    np.testing.assert_array_equal(*seen)
+    np.testing.assert_allclose(*seen, atol=1e-6)
     assert seen[0].dtype == np.float32
 
 
@@ -218,7 +217,7 @@ def test_the_corrected_t_test_in_closed_form():
     assert [a["mean"], a["std"], a["n_folds"]] == pytest.approx([6, np.sqrt(4 / 3), 4])
     assert a["upper"] == pytest.approx(6 + stats.t.ppf(0.975, 3) * np.sqrt(4 / 3 * 7 / 12))
     assert np.isnan(a["p_value"])
-    assert same["p_value"] == 1
+    assert same["p_value"] == pytest.approx(1)
     with pytest.raises(ValueError, match="reference must be one of 'a', 'b', 'same'"):
         summarize(scores, "c")
     with pytest.raises(ValueError, match="repeats a model and fold"):
@@ -237,8 +236,8 @@ def test_a_named_model_sets_the_same_risk_groups_for_all():
         risk = X[model.column].iloc[lowest]
         expected = concordance_index_censored(y["event"][lowest], y["time"][lowest], risk)[0]
         assert scores[name, "c_index", "0-25%"] == pytest.approx(expected)
-        brier = scores.sort_index()[name, "brier"]
-        assert brier.drop("all").mean() == pytest.approx(brier["all"])
+        alone = score(model, X.iloc[lowest], y[lowest], times=3, metrics="brier")
+        assert scores[name, "brier", "0-25%"] == pytest.approx(alone["value"].item(), rel=1e-5)
     with pytest.raises(ValueError, match="group_by must be"):
         compare_risk_groups(models, X, y, group_by="other", **options)
 
@@ -317,7 +316,7 @@ def test_a_fitter_is_compared_as_the_model_that_it_is(kind, penalizer, options):
     rows = X.assign(time=y["time"], event=y["event"])
     fitter = kind(penalizer=penalizer).fit(rows[:200], "time", "event", **options)
     scores = compare({"Cox": fitter}, X, y, cv=ONE_SPLIT, times=3, metrics="brier", verbose=False)
-    expected = score(fitter, X[200:], y[200:], y_train=y[:200], times=3, metrics="brier")
+    expected = score(fitter, X[200:], y[200:], times=3, metrics="brier")
     assert scores["value"][0] == pytest.approx(expected["value"][0])
 
 

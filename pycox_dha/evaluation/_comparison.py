@@ -100,7 +100,8 @@ def compare_risk_groups(
 ) -> pd.DataFrame:
     """Cross-validate C and the Brier score within groups of low to high risk.
 
-    All models are scored on the same groups of each test fold.
+    All models are scored on the same groups of each test fold. Censoring is estimated within
+    each group, so a Brier score is NaN where a group's follow-up ends before the horizon.
 
     Parameters
     ----------
@@ -146,11 +147,11 @@ class _Study(NamedTuple):
         with _noted(f"fitting model {name!r}", fold):
             return fit_model(self.models[name], X, outcome, groups, self.seed)
 
-    def scorer(self, fold: int, name: Hashable, fitted: Any) -> Scorer:
-        train, test = self.splits[fold]
+    def scorer(self, fold: int, name: Hashable, fitted: Any, by_row: bool) -> Scorer:
+        test = self.splits[fold][1]
         with _noted(f"scoring model {name!r}", fold):
             source = Predictions(fitted, take_rows(self.X, test))
-            return Scorer(source, self.outcome.take(test), self.outcome.take(train), self.plan)
+            return Scorer(source, self.outcome.take(test), self.plan, by_row)
 
     def table(self, fold: int, name: Hashable, scores: list[Score]) -> pd.DataFrame:
         table, (train, test) = score_table(scores, self.plan.n_causes), self.splits[fold]
@@ -212,7 +213,7 @@ def _score_fold(study: _Study, fold: int, name: Hashable) -> pd.DataFrame:
     started, cpu_started = time.perf_counter(), time.process_time()
     fitted = study.fit(fold, name)
     trained = time.perf_counter()
-    scorer = study.scorer(fold, name, fitted)
+    scorer = study.scorer(fold, name, fitted, by_row=False)
     costs = [
         Score("fit_seconds", trained - started),
         Score("predict_seconds", time.perf_counter() - trained),
@@ -227,16 +228,18 @@ def _score_risk_groups(
     study: _Study, fold: int, group_by: Hashable | None, n_groups: int
 ) -> pd.DataFrame:
     train, test = study.splits[fold]
-    scorers = {name: study.scorer(fold, name, study.fit(fold, name)) for name in study.models}
+    fitted = {name: study.fit(fold, name) for name in study.models}
     if group_by is None:
         X_train, X_test = take_rows(study.X, train), take_rows(study.X, test)
         with _noted("boosting the risk groups", fold):
             risk = boosted_risk(X_train, study.outcome.take(train), X_test, study.seed)
     else:
-        risk = -scorers[group_by].free[0, len(study.plan.times) // 2]
+        free = study.scorer(fold, group_by, fitted[group_by], by_row=False).free
+        risk = -free[0, len(study.plan.times) // 2]
     members = quantile_groups(risk, n_groups) | {"all": np.arange(len(test))}
     tables = []
-    for name, scorer in scorers.items():
+    for name, model in fitted.items():
+        scorer = study.scorer(fold, name, model, by_row=True)
         by_group = {label: scorer.scores(rows) for label, rows in members.items()}
         table = study.table(fold, name, [s for scores in by_group.values() for s in scores])
         table.insert(2, "risk_group", [label for label, scores in by_group.items() for _ in scores])

@@ -1,25 +1,10 @@
-"""Estimates that use no covariates: censoring, and cumulative incidence."""
+"""The observed risk of a group of rows, which uses no covariates."""
 
 import numpy as np
 from scipy.special import ndtri
 
 from pycox_dha._data.outcome import Outcome
 from pycox_dha._maths.risk_sets import RiskSets
-
-
-def censoring_curve(outcome: Outcome, *, events_first: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Return the distinct durations and the Kaplan-Meier chance of being uncensored after each.
-
-    With `events_first`, as in scikit-survival, an event is no longer at risk of being censored
-    at its own time. In pycox it still is.
-    """
-    censored = outcome.events == 0
-    sets = RiskSets(Outcome(outcome.durations, censored))
-    ones = np.ones(len(censored))
-    at_risk, lost = sets.at_risk(ones), sets.events(ones)
-    if events_first:
-        at_risk = np.append(at_risk[1:], 0) + lost
-    return sets.times, np.cumprod(1 - lost / np.maximum(at_risk, 1))
 
 
 def observed_risk(outcome: Outcome, cause: int, time: float, level: float) -> tuple[float, ...]:

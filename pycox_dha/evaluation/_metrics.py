@@ -15,11 +15,13 @@ from pycox_dha._maths.concordance import (
     first_distinct_step,
     risk_pairs,
 )
-from pycox_dha.evaluation._marginal import censoring_curve
+from pycox_dha.evaluation._brier import Brier
+from pycox_dha.evaluation._censoring import Censoring
 from pycox_dha.evaluation._plan import AT_HORIZONS, Plan
 from pycox_dha.evaluation._predictions import BATCH_VALUES, Predictions, check_causes, step_at
 
 _FEWEST_STEPS = 32
+_BRIER_SCORES = ("brier", "integrated_brier")
 
 
 class Score(NamedTuple):
@@ -41,10 +43,11 @@ def score_table(scores: list[Score], n_causes: int) -> pd.DataFrame:
 class Scorer:
     """Predicts once, in batches, and keeps only what the metrics of `plan` need of each row.
 
-    Censoring is estimated from `train`, with the conventions of scikit-survival.
+    Censoring is estimated from the very rows that are scored. `by_row` keeps enough to score
+    selections of them, such as resamples and risk groups.
     """
 
-    def __init__(self, source: Predictions, outcome: Outcome, train: Outcome, plan: Plan) -> None:
+    def __init__(self, source: Predictions, outcome: Outcome, plan: Plan, by_row: bool) -> None:
         self.outcome, self.plan, self.metrics = outcome, plan, plan.metrics
         if "log_likelihood" in plan.metrics and not hasattr(source.model, "log_likelihood"):
             self.metrics = tuple(name for name in plan.metrics if name != "log_likelihood")
@@ -62,29 +65,26 @@ class Scorer:
                     broken, outcome.durations, "The log-likelihood is NaN", "Check the fit."
                 )
             if self.metrics != ("log_likelihood",):
-                self._read_curves(source, train)
+                self._read_curves(source, by_row)
 
     def scores(self, rows: np.ndarray | None = None, n_subjects: int | None = None) -> list[Score]:
         """Score all rows, or `rows`. The likelihood is a mean over `n_subjects`, or over rows."""
         picked = slice(None) if rows is None else rows
         outcome, times, results = self.outcome.take(picked), self.plan.times, []
         ranked: dict[str, float] = {}
+        if len(times) or len(self.plan.grid):
+            weights = self._censoring.weights(picked)
         for metric in self.metrics:
-            if metric == "brier":
-                means = self._brier[..., picked].mean(axis=2)
+            if metric in _BRIER_SCORES:
+                brier = self._briers[metric]
                 results += [
-                    Score(metric, value, times[column], cause + 1)
-                    for (cause, column), value in np.ndenumerate(means)
-                ]
-            elif metric == "integrated_brier":
-                means = self._integrated[:, picked].mean(axis=1)
-                results += [
-                    Score(metric, v, self.plan.grid[-1], k + 1) for k, v in enumerate(means)
+                    Score(metric, value, brier.reported[column], cause + 1)
+                    for (cause, column), value in np.ndenumerate(brier.scores(weights, rows))
                 ]
             elif metric in AT_HORIZONS:
-                measure, weights = _uno if metric == "uno_c" else _auc, self._weights[picked]
+                measure = _uno if metric == "uno_c" else _auc
                 results += [
-                    Score(metric, measure(outcome, -survival[picked], weights, time), time)
+                    Score(metric, measure(outcome, -survival[picked], weights.events, time), time)
                     for time, survival in zip(times, self.free[0], strict=True)
                 ]
             elif metric == "log_likelihood":
@@ -95,7 +95,7 @@ class Scorer:
                 results.append(Score(metric, ranked[metric]))
         return results
 
-    def _read_curves(self, source: Predictions, train: Outcome) -> None:
+    def _read_curves(self, source: Predictions, by_row: bool) -> None:
         outcome, (_, _, times, grid, n_causes) = self.outcome, self.plan
         n, event_times = len(outcome), np.empty(0)
         if {"c_index", "antolini_c"} & set(self.metrics):
@@ -106,41 +106,23 @@ class Scorer:
                 event_times, self._steps = _event_steps(outcome)
                 self._curves = np.empty((len(event_times), n))
         if len(times) or len(grid):
-            index, uncensored = censoring_curve(train, events_first=True)
-            # Rows that end where nobody is left uncensored are past every horizon.
-            self._censoring = index, np.append(1 / np.where(uncensored > 0, uncensored, np.inf), 1)
-            self._weights = self._inverse_censoring(outcome.durations) * (outcome.events > 0)
+            self._censoring = Censoring(outcome)
         self.free = np.empty((n_causes, len(times), n))
-        self._brier, self._integrated = np.empty_like(self.free), np.empty((n_causes, n))
+        self._briers = {
+            metric: Brier(outcome, n_causes, at, metric != "brier", by_row)
+            for metric, at in zip(_BRIER_SCORES, (times, grid), strict=True)
+            if metric in self.metrics
+        }
         asked = np.unique(np.concatenate([times, grid, event_times]))
         for rows, curves in source.batches(asked if len(asked) else np.zeros(1)):
             check_causes(len(curves.values), n_causes)
             self._shows_steps = curves.breaks is not None
             self.free[..., rows] = curves.at(times, asked)[:n_causes]
-            if "brier" in self.metrics:
-                self._brier[..., rows] = self._errors(self.free[..., rows].copy(), times, rows)
-            if "integrated_brier" in self.metrics:
-                errors = self._errors(curves.at(grid, asked)[:n_causes], grid, rows)
-                self._integrated[:, rows] = _time_shares(grid) @ errors
+            for brier in self._briers.values():
+                brier.add(rows, curves.at(brier.times, asked)[:n_causes])
             if len(event_times):
                 # As in pycox, an event before the first step of a curve is read at that step.
                 self._curves[:, rows] = curves.at(event_times, asked, start_at_one=False)[0]
-
-    def _inverse_censoring(self, times: np.ndarray) -> np.ndarray:
-        index, inverse = self._censoring
-        return inverse[step_at(index, times)]  # position -1 holds the weight before any step
-
-    def _errors(self, free: np.ndarray, times: np.ndarray, rows: slice) -> np.ndarray:
-        """Turn `free`, shape (causes, times, rows), into weighted squared errors in place."""
-        free = np.asarray(free, dtype=float)
-        alive = self.outcome.durations[rows] > times[:, None]
-        weights = alive * self._inverse_censoring(times)[:, None]
-        weights += ~alive * self._weights[rows]
-        for cause, errors in enumerate(free, start=1):
-            errors -= alive | (self.outcome.events[rows] != cause)
-            errors *= errors
-            errors *= weights
-        return free
 
     def _concordances(self, outcome: Outcome, rows: np.ndarray | None) -> dict[str, float]:
         steps = self._steps if rows is None else self._steps[rows]
@@ -177,19 +159,17 @@ def _event_steps(outcome: Outcome) -> tuple[np.ndarray, np.ndarray]:
     return times, step_at(starts, outcome.durations).clip(0)
 
 
-def _time_shares(grid: np.ndarray) -> np.ndarray:
-    """Return the trapezoid rule's weights, summing to 1."""
-    if grid[-1] == grid[0]:
-        return np.full(len(grid), 1 / len(grid))
-    return np.convolve(np.diff(grid), [0.5, 0.5]) / (grid[-1] - grid[0])
-
-
 def _uno(outcome: Outcome, risk: np.ndarray, weights: np.ndarray, time: float) -> float:
-    cases = np.flatnonzero((outcome.events > 0) & (outcome.durations < time))
+    """Return the share of rightly ordered pairs, for events by `time`, weighted ``1 / G(T-)**2``.
+
+    A row censored at T outlives an event at T, so each row of a pair is seen with chance G(T-).
+    """
+    cases = np.flatnonzero((outcome.events > 0) & (outcome.durations <= time))
     return risk_pairs(outcome, risk, cases).share(weights[cases] ** 2)
 
 
 def _auc(outcome: Outcome, risk: np.ndarray, weights: np.ndarray, time: float) -> float:
+    """Return how often an event by `time`, weighted ``1 / G(T-)``, outranks a row that outlives."""
     controls = np.sort(risk[outcome.durations > time])
     cases = np.flatnonzero((outcome.events > 0) & (outcome.durations <= time))
     cases = cases[np.argsort(risk[cases])]  # ordered look-ups stay in the cache

@@ -50,7 +50,7 @@ def make_plan(
 ) -> Plan:
     """Plan the scores of `outcome`, at times that each of the training and test `parts` reaches."""
     n_causes = max(int(part.events.max()) for part in parts)
-    has_entry = any(part.entry is not None for part in parts)
+    has_entry = outcome.entry is not None
     valid = ("log_likelihood",) if has_entry else _BY_CAUSE if n_causes > 1 else METRICS
     names = valid if metrics is None else _metric_names(metrics)
     refused = [name for name in names if name not in valid]

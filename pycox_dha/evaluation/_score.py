@@ -43,7 +43,8 @@ def score(
         ``(durations, events)``, a `Target`, a structured array, or a DataFrame with
         ``duration``, ``event`` and optionally ``entry``.
     y_train : optional
-        The outcome from which censoring is estimated. The default is `y`.
+        The training outcome. It only keeps the horizons within the training follow-up.
+        Censoring weights always come from `y`.
     times : optional
         The horizons. The default is the quartiles of the event times in `y`.
     grid : optional
@@ -59,6 +60,7 @@ def score(
         mean over subjects.
     n_bootstrap
         The number of resamples of the test rows behind percentile intervals. 0 gives none.
+        Censoring is estimated again in each.
     level
         The confidence level of the intervals.
     random_state
@@ -88,7 +90,7 @@ def score(
     if len(needed) and (y_train is None or source.table is not None):
         source.first_row(needed.max())
 
-    scorer = Scorer(source, outcome, train, plan)
+    scorer = Scorer(source, outcome, plan, by_row=n_bootstrap > 0)
     scores = scorer.scores(n_subjects=None if subjects is None else subjects.max() + 1)
     table = score_table(scores, plan.n_causes)
     if n_bootstrap:
