@@ -1,5 +1,7 @@
 """A raw table as a numeric matrix."""
 
+import unicodedata
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from typing import Any, Self
@@ -7,12 +9,12 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from scipy import sparse
+from scipy.special import bdtrc
 from sklearn.base import BaseEstimator, TransformerMixin
-from sklearn.impute import SimpleImputer
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.utils import check_array
 
-from pycox_dha._data.checks import NUMBER_KINDS, as_numbers, listed, select_columns, warn
+from pycox_dha._data.checks import NUMBER_KINDS, as_numbers, as_pandas, listed, select_columns, warn
 from pycox_dha._data.outcome import Outcome
 
 _MEDIAN_ROWS = 200_000  # a longer table takes its medians from a sample of this many rows
@@ -28,13 +30,18 @@ _DATE_TEXT = (
 )
 
 
+class UnfamiliarRowsWarning(UserWarning):
+    """New rows hold levels or gaps that the training rows give no reason to expect."""
+
+
 class TableEncoder(TransformerMixin, BaseEstimator):
-    """Impute, standardise and one-hot encode a DataFrame or array.
+    """Impute, standardise and one-hot encode a pandas, polars or pyarrow table, or an array.
 
     A number is imputed by its median, centred on it and scaled to unit deviation, with a flag
     if it had gaps. Text and categories become centred dummies, in which rare levels share one
-    column, a gap is a level, and an unseen level reads as the average. scikit-learn learns all of
-    this. It is then applied as plain arrays, which are fast for one row and can be stored.
+    column, a gap is a level, and an unseen level reads as the average. What is learnt is kept as
+    plain arrays, which are fast for one row and can be stored.
+    New rows with far more unseen levels or gaps than the training rows explain get a warning.
 
     Parameters
     ----------
@@ -44,16 +51,19 @@ class TableEncoder(TransformerMixin, BaseEstimator):
         Of the matrix. The arithmetic is in double precision regardless.
     """
 
+    n_rows_ = 100  # stands in for the training rows of an older file, which does not count them
+
     def __init__(self, drop_first: bool = True, dtype: str = "float64") -> None:
         self.drop_first = drop_first
         self.dtype = dtype
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: object, y: object = None) -> Self:
         """Learn the encoding, refusing columns that would mislead."""
+        X = as_pandas(X)
         frame = as_frame(X)
         select_columns(frame, list(frame.columns))
         self.named_ = isinstance(X, pd.DataFrame)
-        self.columns_ = list(frame.columns)
+        self.columns_, self.n_rows_ = list(frame.columns), len(frame)
         is_number = [
             _is_plain(dtype) or _holds_numbers(frame.iloc[:, i])
             for i, dtype in enumerate(frame.dtypes)
@@ -67,8 +77,9 @@ class TableEncoder(TransformerMixin, BaseEstimator):
         self._fit_numbers(frame)
         return self
 
-    def transform(self, X: Any, owner: str = "the model") -> np.ndarray:
-        """Return the matrix, shape (n, features). A DataFrame is matched by column name."""
+    def transform(self, X: object, owner: str = "the model") -> np.ndarray:
+        """Return the matrix, shape (n, features). A table is matched by column name."""
+        X = as_pandas(X)
         frame = as_frame(X)
         if self.named_ and isinstance(X, pd.DataFrame):
             frame = select_columns(frame, self.columns_)
@@ -82,21 +93,27 @@ class TableEncoder(TransformerMixin, BaseEstimator):
         matrix = np.empty(
             (len(frame), width + sum(c["rows"].shape[1] for c in self.levels_)), self.dtype
         )
+        n_gaps = np.zeros(len(median), int)
         for rows, values in self._blocks(frame):
             gaps, scaled = np.isnan(values), values - median
             scaled *= factor
             if gaps.any():
                 scaled[gaps] = 0
+                n_gaps += gaps.sum(axis=0)
             np.clip(scaled, -1e30, 1e30, out=matrix[rows, : len(median)])
             matrix[rows, len(median) : width] = gaps[:, self.flagged_] - self.gap_shares_
+        for i in (2 * n_gaps > len(frame)).nonzero()[0]:
+            if factor[i]:  # A constant has no effect.
+                share = self.gap_shares_[self.flagged_ == i].sum()
+                self._check_gaps(self.columns_[self.numeric_[i]], n_gaps[i], len(frame), share)
         for column in self.levels_:
-            dummies = column["rows"].astype(self.dtype)
-            level = _levels_of(frame.iloc[:, column["position"]], column["known"])
+            dummies = column["rows"].astype(self.dtype, copy=False)
+            level = self._levels_of(frame.iloc[:, column["position"]], column)
             matrix[:, width : width + dummies.shape[1]] = dummies[level]
             width += dummies.shape[1]
         return matrix
 
-    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+    def get_feature_names_out(self, input_features: object = None) -> np.ndarray:
         """Return a name for each column of the matrix."""
         numeric = [str(self.columns_[i]) for i in self.numeric_]
         names = numeric + [f"{numeric[i]} (missing)" for i in self.flagged_]
@@ -115,6 +132,68 @@ class TableEncoder(TransformerMixin, BaseEstimator):
         )
         return encoder
 
+    def _levels_of(self, values: pd.Series, column: dict[str, Any]) -> np.ndarray:
+        """Return each row's level, or -1 for one that the training rows did not have."""
+        (codes, keys), known = _keys(values), column["known"]
+        name = self.columns_[column["position"]]
+        levels = np.array([known.get(key, -1) for key in keys])
+        if (levels[:-1] < 0).any():
+            # A round trip through a file turns "01" into 1, and "True" into True.
+            loose = {_as_number(key): level for key, level in known.items()}
+            levels = np.array([known.get(key, loose.get(_as_number(key), -1)) for key in keys])
+            unseen = Counter(keys[code] for code in codes[(levels[codes] < 0) & (codes >= 0)])
+            if unseen and len(known) > 1:
+                self._check_levels(name, unseen, len(codes), column)
+        if len(known) > 1:  # A column with one level has no effect.
+            # An older file only tells whether there were gaps.
+            share = column.get("gap_share", _MISSING in known)
+            self._check_gaps(name, int(np.count_nonzero(codes < 0)), len(codes), share)
+        return levels[codes]
+
+    def _check_levels(
+        self, name: Hashable, unseen: Counter[str], n_rows: int, column: dict[str, Any]
+    ) -> None:
+        """Warn of `unseen` levels that are misspelt, or too common to have been missed by chance.
+
+        Good and Turing's estimate of the share of rows with a new level is the share of training
+        rows that were alone in theirs. One level that n rows all missed has a share under 3 / n.
+        """
+        known, most = [key for key in column["known"] if key != _MISSING], max(unseen.values())
+        spellings = {_plain_spelling(key) for key in known}
+        expected = 2 * (column.get("n_alone", 0) + 1) / self.n_rows_
+        if (
+            any(_plain_spelling(key) in spellings for key in unseen)
+            or _is_too_many(unseen.total(), n_rows, expected)
+            or (most >= _MIN_LEVEL_ROWS and _is_too_many(most, n_rows, 3 / self.n_rows_))
+            or (unseen.total() == n_rows and len(unseen) > 1 and expected < 1)
+        ):
+            levels = listed((key for key, _ in unseen.most_common()), 3)
+            found = (
+                f"none of its training levels, {listed(known, 3)}, but {levels}"
+                if unseen.total() == n_rows
+                else f"{levels} in {unseen.total():,} of {n_rows:,} rows, but its training levels "
+                f"are {listed(known, 6)}"
+            )
+            warn(
+                f"Column {name!r} holds {found}. An unknown level reads as the average. Spell it "
+                "as in the training rows, or fit again if it is new.",
+                UnfamiliarRowsWarning,
+            )
+
+    def _check_gaps(self, name: Hashable, n_gaps: int, n_rows: int, share: float) -> None:
+        """Warn of a column that is mostly empty now, and had gaps in this `share` of rows."""
+        # A few rows cannot show that gaps, which the model knows, have become the rule.
+        if 2 * n_gaps <= n_rows or (share and n_gaps < _MIN_LEVEL_ROWS):
+            return
+        if _is_too_many(n_gaps, n_rows, 2 * (share + 1 / self.n_rows_)):
+            warn(
+                f"Column {name!r} is empty in {n_gaps:,} of {n_rows:,} rows, but in "
+                f"{f'{100 * share:.2g}%' if share else 'none'} of the training rows. A gap is "
+                "filled in, so these predictions hardly use the column. Check how it was read or "
+                "joined, or fit again without it.",
+                UnfamiliarRowsWarning,
+            )
+
     def _fit_numbers(self, frame: pd.DataFrame) -> None:
         self.scaling_ = np.zeros((2, len(self.numeric_)))  # the median, and 1 / deviation
         gaps = np.zeros(len(self.numeric_))
@@ -122,14 +201,7 @@ class TableEncoder(TransformerMixin, BaseEstimator):
             sample = (
                 frame.sample(_MEDIAN_ROWS, random_state=0) if len(frame) > _MEDIAN_ROWS else frame
             )
-            values = self._numbers(sample)
-            imputer = SimpleImputer(strategy="median", keep_empty_features=True)
-            # The imputer's sort is slow, and needless without gaps.
-            median = (
-                imputer.fit(values).statistics_
-                if np.isnan(values).any()
-                else np.median(values, axis=0)
-            )
+            median = pd.DataFrame(self._numbers(sample)).median().fillna(0).to_numpy()
             scaler, varies = StandardScaler(), np.zeros(len(median), bool)
             for _, values in self._blocks(frame):
                 missing = np.isnan(values)
@@ -150,7 +222,7 @@ class TableEncoder(TransformerMixin, BaseEstimator):
             yield rows, self._numbers(frame if len(frame) <= step else frame.iloc[rows])
 
     def _numbers(self, frame: pd.DataFrame) -> np.ndarray:
-        part = frame if len(self.numeric_) == frame.shape[1] else frame.iloc[:, self.numeric_]
+        part = frame if len(self.numeric_) == frame.shape[1] else frame.take(self.numeric_, axis=1)
         if all(map(_is_plain, part.dtypes)):
             values = part.to_numpy(float)
         else:
@@ -182,12 +254,15 @@ class TableEncoder(TransformerMixin, BaseEstimator):
         return {
             "known": dict(zip(levels[seen], dummy.tolist(), strict=True)),
             "rows": rows[:, first:],
+            "n_alone": int(np.sum(counts[levels != _MISSING] == 1)),
+            "gap_share": float(counts[levels == _MISSING].sum() / len(codes)),
             "names": [f"({name[1:]})" if name[:1] == "\0" else name for name in names[first:]],
         }
 
 
-def as_frame(X: Any) -> pd.DataFrame:
-    """Return a DataFrame or anything like a matrix as a DataFrame that is not empty."""
+def as_frame(X: object) -> pd.DataFrame:
+    """Return any table, or anything like a matrix, as a DataFrame that is not empty."""
+    X = as_pandas(X)
     if sparse.issparse(X):
         raise TypeError("Sparse input is not supported. Pass `X.toarray()`.")
     if isinstance(X, pd.DataFrame):
@@ -201,7 +276,7 @@ def as_frame(X: Any) -> pd.DataFrame:
     return pd.DataFrame(check_array(X, dtype=None, ensure_all_finite=False), copy=False)
 
 
-def _is_plain(dtype: Any) -> bool:
+def _is_plain(dtype: object) -> bool:
     return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
 
 
@@ -235,7 +310,7 @@ def _keys(column: pd.Series) -> tuple[np.ndarray, list[str]]:
                 "string or a number."
             ) from error
 
-    def key(level: Any) -> str:
+    def key(level: object) -> str:
         if isinstance(level, int | float | np.number | np.bool_):
             return str(int(level)) if float(level).is_integer() else f"{level:.7g}"
         return str(level)
@@ -243,25 +318,19 @@ def _keys(column: pd.Series) -> tuple[np.ndarray, list[str]]:
     return codes, [*map(key, levels), _MISSING]  # a gap's code is -1
 
 
-def _levels_of(column: pd.Series, known: dict[str, int]) -> np.ndarray:
-    """Return each row's level, or -1 for one that the training rows did not have."""
-    codes, keys = _keys(column)
-    levels = np.array([known.get(key, -1) for key in keys])
-    if (levels[:-1] < 0).any():
-        # A round trip through a file turns "01" into 1, and "True" into True.
-        loose = {_as_number(key): level for key, level in known.items()}
-        levels = np.array([known.get(key, loose.get(_as_number(key), -1)) for key in keys])
-        seen = np.unique(codes[codes >= 0])
-        if len(seen) > 1 and (levels[seen] < 0).all():
-            warn(
-                f"Column {column.name!r} holds none of its training levels, {listed(known, 3)}, "
-                f"but {listed([keys[code] for code in seen], 3)}. Each row reads as the average.",
-                UserWarning,
-            )
-    return levels[codes]
+def _is_too_many(count: int, n_rows: int, chance: float) -> bool:
+    """Tell whether `count` is over 1% of the rows, and far more than this `chance` a row gives.
+
+    The bar rises with the rows, so that one row can reach it and a fold seldom does by luck.
+    """
+    return count >= n_rows / 100 and bdtrc(count - 1, n_rows, min(chance, 1)) < 0.05 / n_rows
 
 
-def _as_number(key: str) -> Any:
+def _plain_spelling(level: str) -> str:
+    return "".join(unicodedata.normalize("NFKC", level).casefold().split())
+
+
+def _as_number(key: str) -> float | str:
     with suppress(ValueError):
         return float({"true": "1", "false": "0"}.get(key.lower(), key))
     return key
