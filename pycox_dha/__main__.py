@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,9 @@ import pandas as pd
 import pycox_dha
 from pycox_dha._data.checks import listed, select_columns, warn
 from pycox_dha._data.outcome import Outcome, as_outcome, subject_codes
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 EMBEDDED = "embedded"
 PYCOX_SETS = (
@@ -161,13 +164,13 @@ def _check_text(column: pd.Series, is_outcome: bool) -> None:
         warn(f"Column {column.name!r} has {listed(alike)} as different values.", UserWarning)
 
 
-def _build(name: str, verbose: bool) -> Any:
+def _build(name: str, verbose: bool) -> object:
     """Return the unfitted model called `name`."""
     if name == "forest":
         from sksurv.ensemble import RandomSurvivalForest
 
         return RandomSurvivalForest(min_samples_split=50, min_samples_leaf=20)
-    gamma = 10 if name.startswith("harmonic") else 1
+    gamma: Literal["auto", 1] = "auto" if name.startswith("harmonic") else 1
     if name.endswith("dha"):
         return pycox_dha.DHASurvivalAnalysis(gamma=gamma, verbose=verbose)
     cox = partial(pycox_dha.HarmonicCoxSurvivalAnalysis, gamma=gamma)
@@ -254,11 +257,12 @@ def _print_scores(table: pd.DataFrame, cell: str) -> None:
     print("A higher C-index and a lower Brier score are better.")
 
 
-def _save(ax: Any, path: Path) -> None:
+def _save(ax: "Axes", path: Path) -> None:
     import matplotlib.pyplot as plt
 
-    ax.figure.savefig(path, dpi=150)
-    plt.close(ax.figure)
+    plt.sca(ax)
+    plt.savefig(path, dpi=150)
+    plt.close()
 
 
 if __name__ == "__main__":
