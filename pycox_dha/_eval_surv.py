@@ -63,7 +63,7 @@ class EvalSurv(pycox.evaluation.EvalSurv):
             surv = pd.DataFrame(values, surv.index, surv.columns)
         check_aligned(durations, censor_durations)
         self.surv, self.durations, self.events = surv, outcome.durations, outcome.events
-        self.censor_surv = censor_surv
+        self.censor_surv: pycox.evaluation.EvalSurv | None = censor_surv
         self.censor_durations = censor_durations
         self.steps = steps
 

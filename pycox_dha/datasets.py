@@ -10,6 +10,7 @@ is first imported.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -103,7 +104,7 @@ class _InBatches:
 
 
 class _DiscreteTime:
-    path: Any
+    path: Path
     _study: Any
     _n_rows: int
     _censoring_covariates: bool

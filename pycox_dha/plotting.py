@@ -6,12 +6,15 @@ from typing import Any
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.legend import Legend
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from numpy.typing import ArrayLike
 
-from pycox_dha._data.checks import as_numbers, as_times, as_vector, listed, select_columns
-from pycox_dha.evaluation._predictions import Predictions, own_times
+from pycox_dha._data.checks import as_pandas, as_vector, listed, select_columns
+from pycox_dha.evaluation._hosts import Model, Rows
+from pycox_dha.evaluation._subjects import Subjects, check_cause
 
 __all__ = [
     "plot_calibration",
@@ -24,8 +27,6 @@ __all__ = [
     "plot_weights",
 ]
 
-_EVEN_TIMES = 600
-_MOST_CURVES = 500
 _MOST_LEGEND_ENTRIES = 10
 _GUIDE: dict[str, Any] = {"color": "0.5", "linestyle": "--", "linewidth": 1, "zorder": 0}
 _METRIC_LABELS = {
@@ -36,11 +37,14 @@ _METRIC_LABELS = {
 
 
 def plot_survival(
-    model: Any,
-    X: Any = None,
-    times: Any = None,
+    model: Model,
+    X: Rows = None,
+    times: ArrayLike | None = None,
     *,
-    labels: Sequence[Any] | None = None,
+    conditional_after: ArrayLike | None = None,
+    entry: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+    labels: Sequence[object] | None = None,
     ax: Axes | None = None,
     **style: Any,
 ) -> Axes:
@@ -52,65 +56,94 @@ def plot_survival(
         A fitted model and a few rows, or predictions, as in `evaluation.score`.
     times : optional
         Where to evaluate the curves. The default spans the model's follow-up.
+    conditional_after : scalar or shape (n,), optional
+        The time already survived, from which `times` then count.
+    entry, groups : shape (n,), optional
+        Make the rows covariate paths, for a model of this package: a row holds from its `entry`
+        until its subject's next row. Each subject has one curve, from its first entry.
     labels : optional
-        A legend entry for each row. The default is the index of `X`, for up to ten rows.
+        A legend entry for each curve. The default is the index of `X`, or the subjects in
+        `groups`, for up to ten curves.
     ax : optional
         The axes to draw on. The default is those of a new figure.
     **style
         Passed to ``Axes.plot``.
     """
-    source, times, labels = _subjects(model, X, times, labels)
-    survival = 1 - (1 - source.at(times)).sum(axis=0)
-    ax = _draw_curves(times, survival, labels, "Survival probability", ax, style)
+    if "cause" in style:
+        raise TypeError(
+            "Survival is from every cause at once, so plot_survival takes no `cause`. For the "
+            "risk of one cause use `plot_incidence`."
+        )
+    subjects = Subjects(model, X, times, conditional_after, entry, groups)
+    survival = 1 - subjects.incidence().sum(axis=0)
+    ax = _draw_curves(subjects, survival, "Survival probability", labels, ax, style)
     ax.set_ylim(0, 1.02)
     return ax
 
 
 def plot_incidence(
-    model: Any,
-    X: Any = None,
-    times: Any = None,
+    model: Model,
+    X: Rows = None,
+    times: ArrayLike | None = None,
     *,
     cause: int = 1,
-    labels: Sequence[Any] | None = None,
+    conditional_after: ArrayLike | None = None,
+    entry: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+    labels: Sequence[object] | None = None,
     ax: Axes | None = None,
     **style: Any,
 ) -> Axes:
     """Draw each row's cumulative incidence of `cause`. The rest is as in `plot_survival`."""
-    source, times, labels = _subjects(model, X, times, labels)
-    incidence = 1 - source.at(times)
-    if cause not in range(1, len(incidence) + 1):
-        raise ValueError(f"cause must be from 1 to {len(incidence)}, but is {cause!r}.")
+    subjects = Subjects(model, X, times, conditional_after, entry, groups)
+    incidence = subjects.incidence()
     name = "Cumulative incidence" + f" of cause {cause}" * (len(incidence) > 1)
-    return _draw_curves(times, incidence[cause - 1], labels, name, ax, style)
+    values = incidence[check_cause(cause, len(incidence)) - 1]
+    return _draw_curves(subjects, values, name, labels, ax, style)
 
 
 def plot_hazard(
-    model: Any,
-    X: Any,
-    times: Any = None,
+    model: Model,
+    X: Rows,
+    times: ArrayLike | None = None,
     *,
-    labels: Sequence[Any] | None = None,
+    cause: int | None = None,
+    conditional_after: ArrayLike | None = None,
+    entry: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+    labels: Sequence[object] | None = None,
     ax: Axes | None = None,
     **style: Any,
 ) -> Axes:
-    """Draw each row's hazard under a DHA model. The parameters are as in `plot_survival`."""
-    rates = _rates("predict_hazard", model, X, times, labels)
-    return _draw_curves(*rates, "Hazard (events per unit of time)", ax, style)
+    """Draw each row's hazard under a DHA model, of any event or of one `cause`.
+
+    The rest is as in `plot_survival`.
+    """
+    subjects = Subjects(model, X, times, conditional_after, entry, groups)
+    name = "Hazard" + f" of cause {cause}" * (cause is not None) + " (events per unit of time)"
+    return _draw_curves(subjects, subjects.rate("predict_hazard", cause), name, labels, ax, style)
 
 
 def plot_density(
-    model: Any,
-    X: Any,
-    times: Any = None,
+    model: Model,
+    X: Rows,
+    times: ArrayLike | None = None,
     *,
-    labels: Sequence[Any] | None = None,
+    cause: int | None = None,
+    conditional_after: ArrayLike | None = None,
+    entry: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+    labels: Sequence[object] | None = None,
     ax: Axes | None = None,
     **style: Any,
 ) -> Axes:
-    """Draw each row's density under a DHA model. The parameters are as in `plot_survival`."""
-    rates = _rates("predict_density", model, X, times, labels)
-    return _draw_curves(*rates, "Density of the event time", ax, style)
+    """Draw each row's density under a DHA model. That of a `cause` is the slope of its incidence.
+
+    The rest is as in `plot_survival`.
+    """
+    subjects = Subjects(model, X, times, conditional_after, entry, groups)
+    name = "Density of the event time" + f" for cause {cause}" * (cause is not None)
+    return _draw_curves(subjects, subjects.rate("predict_density", cause), name, labels, ax, style)
 
 
 def plot_calibration(
@@ -126,6 +159,7 @@ def plot_calibration(
         The axes to draw on.
     """
     named = tables if isinstance(tables, Mapping) else {"": tables}
+    named = {name: as_pandas(table) for name, table in named.items()}
     for table in named.values():
         select_columns(table, ["time", "predicted", "observed", "lower", "upper"])
     horizons = np.unique(np.concatenate([table["time"] for table in named.values()]))
@@ -170,7 +204,7 @@ def plot_risk_groups(
     ax : optional
         The axes to draw on.
     """
-    scores = select_columns(scores, ["model", "risk_group", "metric", "time", "value"])
+    scores = select_columns(as_pandas(scores), ["model", "risk_group", "metric", "time", "value"])
     rows = scores[scores["metric"] == metric]
     if rows.empty:
         found = listed(scores["metric"].unique())
@@ -199,7 +233,7 @@ def plot_risk_groups(
 
 
 def plot_hazard_ratios(
-    fitter: Any, columns: Sequence[Hashable] | None = None, *, ax: Axes | None = None
+    fitter: Model, columns: Sequence[Hashable] | None = None, *, ax: Axes | None = None
 ) -> Axes:
     """Draw hazard ratios with their confidence intervals, before and after reweighting.
 
@@ -236,7 +270,7 @@ def plot_hazard_ratios(
     return ax
 
 
-def plot_weights(weights: Any, *, bins: int = 40, ax: Axes | None = None) -> Axes:
+def plot_weights(weights: Model | ArrayLike, *, bins: int = 40, ax: Axes | None = None) -> Axes:
     """Draw the distribution of harmonic weights, and state their effective sample size.
 
     Parameters
@@ -272,13 +306,15 @@ def _shifts(n_series: int) -> np.ndarray:
     return (np.arange(n_series) - (n_series - 1) / 2) * 0.6 / n_series
 
 
-def _legend(ax: Axes, handles: list[Any], labels: Iterable[Any], **placing: Any) -> Legend:
+def _legend(
+    ax: Axes, handles: Sequence[Artist], labels: Iterable[object], **placing: Any
+) -> Legend:
     """Add to the legend of `ax`, showing labels as they are, with any ``$`` or leading ``_``."""
     texts, earlier = [str(label) for label in labels], ax.get_legend()
     for handle, text in zip(handles, texts, strict=True):
         handle.set_label(text)
     if earlier is not None:
-        handles = [*earlier.legend_handles, *handles]
+        handles = [*filter(None, earlier.legend_handles), *handles]
         texts = [text.get_text() for text in earlier.get_texts()] + texts
     legend = ax.legend(handles, texts, **placing)
     for entry in legend.get_texts():
@@ -286,7 +322,7 @@ def _legend(ax: Axes, handles: list[Any], labels: Iterable[Any], **placing: Any)
     return legend
 
 
-def _legend_on_top(ax: Axes, handles: list[Any], labels: Iterable[Any]) -> None:
+def _legend_on_top(ax: Axes, handles: Sequence[Artist], labels: Iterable[object]) -> None:
     """Give the legend room of its own: an automatic one avoids markers, but not error bars."""
     legend = _legend(ax, handles, labels, loc="upper center", ncols=2 if len(handles) == 4 else 3)
     figure: Any = ax.get_figure(root=True)
@@ -296,66 +332,32 @@ def _legend_on_top(ax: Axes, handles: list[Any], labels: Iterable[Any]) -> None:
     ax.set_ylim(bottom, bottom + (top - bottom) / max(box.y0, 0.2))
 
 
-def _subjects(
-    model: Any, X: Any, times: Any, labels: Sequence[Any] | None
-) -> tuple[Predictions, np.ndarray, Sequence[Any] | None]:
-    """Return the predictions to draw, ascending times for them, and their legend entries."""
-    times = None if times is None else as_times(times)
-    source = Predictions(model, X, times=times)
-    n_rows = source.n_rows
-    if not 0 < n_rows <= _MOST_CURVES:
-        raise ValueError(f"Pick 1 to {_MOST_CURVES} rows to draw, not {n_rows:,}.")
-    if labels is None and n_rows <= _MOST_LEGEND_ENTRIES:
-        if isinstance(model, pd.DataFrame):
-            labels = list(model.columns)
-        else:
-            labels = list(X.index if isinstance(X, pd.DataFrame) else range(n_rows))
-    if labels is not None and (isinstance(labels, str) or len(labels) != n_rows):
-        raise ValueError(f"labels must be a list with an entry for each of the {n_rows} rows.")
-    return source, _default_times(source) if times is None else np.unique(times), labels
-
-
-def _default_times(source: Predictions) -> np.ndarray:
-    """Space times evenly over follow-up, with more where the model's own times are dense."""
-    steps = source.first_row(0.0).breaks
-    own = own_times(source.model) if steps is None else steps.astype(float)
-    if not len(own):
-        raise ValueError("The model does not say how long its follow-up is. Give `times`.")
-    return np.union1d(
-        np.linspace(0, own.max(), _EVEN_TIMES), np.quantile(own, np.linspace(0, 1, 200))
-    )
-
-
-def _rates(
-    method: str, model: Any, X: Any, asked: Any, labels: Sequence[Any] | None
-) -> tuple[np.ndarray, np.ndarray, Sequence[Any] | None]:
-    """Return times, a hazard or density with shape (times, subjects), and legend entries."""
-    source, times, labels = _subjects(model, X, asked, labels)
-    if asked is None:
-        # Events recorded at 0 make a spike too thin to see and tall enough to flatten the rest.
-        times = times[times >= times[-1] / _EVEN_TIMES]
-    if not (hasattr(source.model, "predict_density") and hasattr(source.model, method)):
-        raise TypeError(
-            "Hazard and density curves need a DHA model. For other models use `plot_survival`."
-        )
-    return times, as_numbers(getattr(source.model, method)(source.X, times=times), method).T, labels
-
-
 def _draw_curves(
-    times: np.ndarray,
+    subjects: Subjects,
     values: np.ndarray,
-    labels: Sequence[Any] | None,
     name: str,
+    labels: Sequence[object] | None,
     ax: Axes | None,
     style: dict[str, Any],
 ) -> Axes:
+    """Draw `values`, shape (times, subjects), on axes that say what they are conditional on."""
+    n_curves, after, clock = len(subjects.names), subjects.after, "Time"
+    if labels is None and n_curves <= _MOST_LEGEND_ENTRIES:
+        labels = subjects.names
+    if labels is not None and (isinstance(labels, str) or len(labels) != n_curves):
+        raise ValueError(f"labels must be a list with an entry for each of the {n_curves} curves.")
+    if after is not None:
+        start = "each subject's own start" if np.ptp(after) else f"time {after[0]:g}"
+        name, clock = f"{name},\ngiven no event by {start}", f"Time since {start}"
+    elif subjects.follows_paths:
+        name += ",\nalong each subject's path from its first entry"
     ax = _axes(ax)
-    lines = ax.plot(times, values, **style)
+    lines = ax.plot(subjects.times, values, **style)
     for line in lines:
         line.sticky_edges.y.append(0)
-    ax.update_datalim([(times[0], 0)])
+    ax.update_datalim([(subjects.times[0], 0)])
     ax.margins(x=0)
-    ax.set(xlabel="Time", ylabel=name)
+    ax.set(xlabel=clock, ylabel=name)
     if labels is not None:
         _legend(ax, lines, labels)
     return ax

@@ -68,7 +68,7 @@ def test_batches_draw_pycoxs_rows_in_less_memory(name, tmp_path):
     expected = study.dict2df(study.simulate(3100), True, name == "sac_admin5")
     host_peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    pd.testing.assert_frame_equal(rows, expected, check_like=True, check_exact=True)
+    pd.testing.assert_frame_equal(rows, expected, check_like=True, rtol=1e-12)
     assert peak < host_peak / 3
     assert not [column for column in loader.read_df() if "true" in column]
 

@@ -286,7 +286,10 @@ def test_competing_risks_through_both_dha_interfaces():
     brier = summary.query("metric == 'integrated_brier'")
     assert list(brier["cause"]) == [1, 2, 1, 2]
     assert brier["mean"].max() < 0.11  # swapped causes score about 0.25
-    assert summary.query("metric == 'log_likelihood'")["mean"].between(-3, -1).all()
+    rate = np.exp(X["a"]) / 8  # The site tells the cause, which so adds nothing to the likelihood.
+    truth = ((y["event"] > 0) * np.log(rate) - rate * y["duration"])[200:].mean()
+    likelihoods = summary.query("metric == 'log_likelihood'")["mean"]
+    np.testing.assert_allclose(likelihoods, [truth] * 2, atol=0.25)
 
 
 def test_start_stop_rows_are_compared_by_likelihood_a_subject():

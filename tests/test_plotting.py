@@ -5,10 +5,19 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from sksurv.linear_model import CoxPHSurvivalAnalysis
 from sksurv.util import Surv
 
-from pycox_dha import DHA, DHASurvivalAnalysis, HarmonicCoxFitter, plotting
+from pycox_dha import (
+    DHA,
+    DHASurvivalAnalysis,
+    ExtrapolationWarning,
+    HarmonicCoxFitter,
+    HarmonicCoxPH,
+    HarmonicCoxSurvivalAnalysis,
+    plotting,
+)
 from pycox_dha.evaluation import calibration, compare_risk_groups
 from pycox_dha.nets import TwoTowerNet
 
@@ -82,10 +91,116 @@ def test_host_models_and_tables_are_drawn(data):
     for call, message in [
         (lambda: plotting.plot_hazard(cox, X[:2]), "need a DHA model"),
         (lambda: plotting.plot_survival(cox, pd.concat([X, X])), "not 600"),
-        (lambda: plotting.plot_survival(cox, X[:2], labels=["one"]), "each of the 2 rows"),
+        (lambda: plotting.plot_survival(cox, X[:2], labels=["one"]), "each of the 2 curves"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             call()
+
+
+@pytest.fixture(scope="module")
+def models(data):
+    """Every model of this package, fitted, with its survival as subject x time."""
+    X, y = data
+    torch.manual_seed(0)
+    causes = pd.DataFrame({"duration": y["time"], "event": y["event"] * (1 + (X.iloc[:, 1] > 0))})
+    net, deep = DHA(TwoTowerNet(2), n_causes=2), HarmonicCoxPH(torch.nn.Linear(2, 1), gamma=1)
+    net.fit(X, causes, epochs=5, verbose=False)
+    deep.fit(X, y, epochs=2, verbose=False)
+    return {
+        "net": net,
+        "deep": deep,
+        "blend": DHASurvivalAnalysis(n_causes=2, random_state=0).fit(X, causes),
+        "linear": HarmonicCoxSurvivalAnalysis(gamma=1).fit(X, y),
+        "fitter": HarmonicCoxFitter(gamma=1).fit(X.assign(duration=y["time"], event=y["event"])),
+    }
+
+
+def survival_of(model, rows, times, **asked):
+    if hasattr(model, "predict_surv_df"):
+        return model.predict_surv_df(rows, times=times, **asked).T
+    if isinstance(model, HarmonicCoxFitter):
+        return model.predict_survival_function(rows, times, **asked).T
+    return model.predict_survival_function(rows, times, True, **asked)
+
+
+PATHS = {"entry": [0, 2, 5], "groups": [AWKWARD[1], AWKWARD[0], AWKWARD[1]]}
+
+
+@pytest.mark.parametrize("name", ["net", "deep", "blend", "linear", "fitter"])
+def test_curves_start_later_and_follow_paths(name, models, data):
+    model, rows, times = models[name], data[0][:3], [1, 3, 8]
+    ax = plotting.plot_survival(model, rows, times, conditional_after=4)
+    expected = survival_of(model, rows, times, conditional_after=4)
+    np.testing.assert_allclose(drawn(ax)[1], expected, atol=1e-5)
+    assert ax.get_xlabel() == "Time since time 4"
+    assert "given no event by time 4" in ax.get_ylabel()
+
+    ax = plotting.plot_survival(model, rows, times, **PATHS)
+    expected = np.array(survival_of(model, rows, times, **PATHS))
+    expected[1, 0] = np.nan  # before the second subject's entry
+    np.testing.assert_allclose(drawn(ax)[1], expected, atol=1e-5)
+    assert legend(ax) == AWKWARD[::-1]
+    assert "path" in ax.get_ylabel()
+
+    # By default each curve stops where the follow-up does, and nothing is extrapolated.
+    starts, end = np.array([2, 5, 11]), data[1]["time"].max()
+    times, values = drawn(plotting.plot_incidence(model, rows, conditional_after=starts))
+    np.testing.assert_allclose([times[v >= -1e-6][-1] for v in values], end - starts, atol=0.05)
+    with pytest.warns(ExtrapolationWarning):
+        plotting.plot_survival(model, rows, [20], conditional_after=starts)
+
+
+@pytest.mark.parametrize("asked", [{}, {"conditional_after": [2, 5, 0]}, PATHS])
+@pytest.mark.parametrize("name", ["net", "blend"])
+def test_a_causes_density_is_the_slope_of_its_incidence(name, asked, models, data):
+    model, rows, times = models[name], data[0][:3], np.array([2.5, 4, 9])
+
+    def values(plot, at=times, **options):
+        return drawn(plot(model, rows, at, **asked, **options))[1]
+
+    for cause in (1, 2):
+        low, high = (values(plotting.plot_incidence, times + d, cause=cause) for d in (-0.01, 0.01))
+        density = values(plotting.plot_density, cause=cause)
+        np.testing.assert_allclose(density, (high - low) / 0.02, rtol=0.03, atol=1e-4)
+        hazard = values(plotting.plot_hazard, cause=cause)
+        np.testing.assert_allclose(hazard * values(plotting.plot_survival), density, atol=1e-6)
+    assert "cause 2" in plotting.plot_hazard(model, rows, cause=2, **asked).get_ylabel()
+
+
+def test_other_models_and_tables_are_conditioned_too(data):
+    X, y = data
+    cox = CoxPHSurvivalAnalysis().fit(X, y)
+    curves = zip(cox.predict_survival_function(X[:2]), [1, 5], strict=True)
+    expected = [curve(start + np.array([0, 3])) / curve(start) for curve, start in curves]
+    ax = plotting.plot_survival(cox, X[:2], [0, 3], conditional_after=[1, 5])
+    np.testing.assert_allclose(drawn(ax)[1], expected)
+    surv = pd.DataFrame([1, 0.8, 0.2, 0], [0, 0.7, 0.8, 1])
+    ax = plotting.plot_incidence(surv, times=[0.1], conditional_after=0.7)
+    assert drawn(ax)[1].item() == pytest.approx(0.75)
+    with pytest.raises(ValueError, match="no chance of surviving to 1"):
+        plotting.plot_survival(surv, conditional_after=1)
+    with pytest.raises(TypeError, match="need a model of this package"):
+        plotting.plot_survival(cox, X[:3], **PATHS)
+    with pytest.raises(ValueError, match="only at `times`"):
+        plotting.plot_survival(np.array([[0.9, 0.5]]), times=[1, 2], conditional_after=0.5)
+
+
+@pytest.mark.parametrize(
+    ("plot", "options", "message"),
+    [
+        (plotting.plot_survival, {"cause": 1}, "use `plot_incidence`"),
+        (plotting.plot_hazard, {"cause": 3}, "from 1 to 2"),
+        (plotting.plot_density, {"entry": [0, 1, 2]}, "needs groups="),
+        (plotting.plot_survival, {"conditional_after": 1, **PATHS}, "Leave out conditional_after"),
+        (plotting.plot_survival, {"conditional_after": [1, 2]}, "2 values for 3 rows"),
+        (plotting.plot_survival, {"conditional_after": 99}, "follow-up ends at"),
+        (plotting.plot_hazard, {"conditional_after": pd.Series([1, 2, 3])[::-1]}, "orders"),
+    ],
+)
+def test_a_curve_that_means_nothing_is_refused(plot, options, message, models, data):
+    with pytest.raises((TypeError, ValueError), match=message):
+        plot(models["net"], data[0][:3], **options)
+    assert not plt.get_fignums()
 
 
 def test_calibration(data):

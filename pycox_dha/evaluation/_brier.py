@@ -54,7 +54,7 @@ class Brier:
         self.reported = times[-1:] if integrated else times
         self._shares = _time_shares(times)[None] if integrated else None
         self._ended = np.empty((n_causes, len(self.reported), len(outcome)))
-        self._outliving = np.zeros((n_causes, len(times)))
+        self._outliving: np.ndarray = np.zeros((n_causes, len(times)))
         self._by_row = np.empty((n_causes, len(times), len(outcome) * by_row), np.float32)
 
     def add(self, rows: slice, free: np.ndarray) -> None:
@@ -67,14 +67,14 @@ class Brier:
         if self._by_row.size:
             self._by_row[..., rows] = outliving
 
-    def scores(self, weights: Weights, rows: np.ndarray | None) -> np.ndarray:
-        """Score all rows, or `rows`, under their own `weights`: shape (causes, reported)."""
+    def scores(self, weights: Weights, copies: np.ndarray | None) -> np.ndarray:
+        """Score all rows, or `copies` of each, under their `weights`: (causes, reported)."""
         outliving, at_events, n = self._outliving, weights.events, len(self.outcome)
-        if rows is not None:
-            outliving = self._by_row @ np.bincount(rows, minlength=n).astype(np.float32)
-            at_events = np.bincount(rows, at_events, n)
+        if copies is not None:
+            outliving = self._by_row @ copies.astype(np.float32)
+            at_events, n = at_events * copies, copies.sum()
         outliving = self._averaged((outliving * weights.outliving(self.times))[..., None])
-        return (outliving[..., 0] + self._ended @ at_events) / len(weights.events)
+        return (outliving[..., 0] + self._ended @ at_events) / n
 
     def _averaged(self, values: np.ndarray) -> np.ndarray:
         return values if self._shares is None else self._shares @ values

@@ -1,12 +1,11 @@
 """Predicted against observed risk at a horizon."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from pycox_dha._data.checks import as_times, check_count
-from pycox_dha.evaluation._hosts import check_same_rows
+from pycox_dha.evaluation._hosts import Model, Rows, check_same_rows
 from pycox_dha.evaluation._marginal import observed_risk
 from pycox_dha.evaluation._plan import scored_outcome
 from pycox_dha.evaluation._predictions import Predictions, check_causes
@@ -14,7 +13,13 @@ from pycox_dha.evaluation._summary import check_level
 
 
 def calibration(
-    model: Any, X: Any, y: Any, times: Any = None, *, n_groups: int = 10, level: float = 0.95
+    model: Model,
+    X: Rows,
+    y: object,
+    times: ArrayLike | None = None,
+    *,
+    n_groups: int = 10,
+    level: float = 0.95,
 ) -> pd.DataFrame:
     """Compare predicted with observed risk, within quantile groups of the predicted risk.
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pycox_dha._data.outcome import Outcome, Positions
+from pycox_dha._data.outcome import Outcome
 
 
 class Weights(NamedTuple):
@@ -12,7 +12,7 @@ class Weights(NamedTuple):
 
     Attributes
     ----------
-    events : shape (rows,)
+    events : shape (n,)
         ``1 / G(T-)`` for a row with an event at T, and 0 for a censored row.
     breaks : shape (m,)
         The times at which G can fall.
@@ -45,11 +45,14 @@ class Censoring:
     def __init__(self, outcome: Outcome) -> None:
         self._breaks, self._steps = np.unique(outcome.durations, return_inverse=True)
         self._is_event = outcome.events > 0
+        self._exits = 2 * self._steps + self._is_event
 
-    def weights(self, rows: Positions = slice(None)) -> Weights:
-        """Estimate censoring from `rows` alone, which may repeat, and return their weights."""
-        steps, is_event, size = self._steps[rows], self._is_event[rows], len(self._breaks)
-        lost = np.bincount(steps, ~is_event, size)
-        outlasting = len(steps) - np.bincount(steps, minlength=size).cumsum()
-        uncensored = np.append(1.0, np.cumprod(1 - lost / np.maximum(lost + outlasting, 1)))
-        return Weights(is_event / uncensored[steps], self._breaks, uncensored)
+    def weights(self, copies: np.ndarray | None = None) -> Weights:
+        """Estimate censoring from all rows, or from so many `copies` of each, shape (n,)."""
+        lost, events = np.bincount(self._exits, copies, 2 * len(self._breaks)).reshape(-1, 2).T
+        gone = (lost + events).cumsum()
+        uncensored = np.ones(len(lost) + 1)
+        np.cumprod(1 - lost / np.maximum(lost + gone[-1] - gone, 1), out=uncensored[1:])
+        # Only a row that is left out can lie where G is 0.
+        before = np.maximum(uncensored[self._steps], 1e-100)
+        return Weights(self._is_event / before, self._breaks, uncensored)

@@ -3,35 +3,36 @@
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from sklearn.utils.parallel import Parallel, delayed
 from tqdm import tqdm
 
-from pycox_dha._data.checks import check_count, listed
+from pycox_dha._data.checks import as_pandas, check_count, listed
 from pycox_dha._data.outcome import Outcome, subject_codes
 from pycox_dha._data.table import refuse_outcome_columns
 from pycox_dha.evaluation._calibration import quantile_groups
 from pycox_dha.evaluation._fitting import boosted_risk, check_model, fit_model
-from pycox_dha.evaluation._folds import Split, make_splits
-from pycox_dha.evaluation._hosts import check_same_rows, count_rows, take_rows
+from pycox_dha.evaluation._folds import Folds, Split, make_splits
+from pycox_dha.evaluation._hosts import Model, Rows, check_same_rows, count_rows, take_rows
 from pycox_dha.evaluation._metrics import Score, Scorer, score_table
 from pycox_dha.evaluation._plan import Plan, make_plan, scored_outcome
 from pycox_dha.evaluation._predictions import Predictions
 
 
 def compare(
-    models: Mapping[Hashable, Any],
-    X: Any,
-    y: Any,
+    models: Mapping[Hashable, Model],
+    X: Rows,
+    y: object,
     *,
-    times: Any = None,
-    grid: Any = None,
+    times: ArrayLike | None = None,
+    grid: ArrayLike | None = None,
     metrics: str | Sequence[str] | None = None,
-    groups: Any = None,
-    cv: Any = 5,
+    groups: ArrayLike | None = None,
+    cv: Folds = 5,
     n_repeats: int = 2,
     n_jobs: int | None = None,
     verbose: bool = True,
@@ -52,7 +53,7 @@ def compare(
         - a function ``fit(x, target)`` that trains and returns a pycox-style model. It gets the
           rows so encoded, as float32, and `groups` too if it has that parameter.
     X : n rows
-        Raw covariates.
+        Raw covariates: a pandas, polars or pyarrow table, or an array.
     y : n rows
         The outcome, as in `score`.
     times, grid, metrics
@@ -84,15 +85,15 @@ def compare(
 
 
 def compare_risk_groups(
-    models: Mapping[Hashable, Any],
-    X: Any,
-    y: Any,
+    models: Mapping[Hashable, Model],
+    X: Rows,
+    y: object,
     *,
     group_by: Hashable | None = None,
     n_groups: int = 10,
-    times: Any = None,
-    groups: Any = None,
-    cv: Any = 5,
+    times: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+    cv: Folds = 5,
     n_repeats: int = 2,
     n_jobs: int | None = None,
     verbose: bool = True,
@@ -132,22 +133,22 @@ def compare_risk_groups(
 class _Study(NamedTuple):
     """Everything that the folds of one comparison share."""
 
-    models: Mapping[Hashable, Any]
-    X: Any
+    models: Mapping[Hashable, Model]
+    X: Rows
     outcome: Outcome
     subjects: np.ndarray | None
     splits: list[Split]
     plan: Plan
     seed: int | None
 
-    def fit(self, fold: int, name: Hashable) -> Any:
+    def fit(self, fold: int, name: Hashable) -> Model:
         train = self.splits[fold][0]
         groups = None if self.subjects is None else self.subjects[train]
         X, outcome = take_rows(self.X, train), self.outcome.take(train)
         with _noted(f"fitting model {name!r}", fold):
             return fit_model(self.models[name], X, outcome, groups, self.seed)
 
-    def scorer(self, fold: int, name: Hashable, fitted: Any, by_row: bool) -> Scorer:
+    def scorer(self, fold: int, name: Hashable, fitted: Model, by_row: bool) -> Scorer:
         test = self.splits[fold][1]
         with _noted(f"scoring model {name!r}", fold):
             source = Predictions(fitted, take_rows(self.X, test))
@@ -170,23 +171,23 @@ def _noted(action: str, fold: int) -> Iterator[None]:
 
 
 def _prepare(
-    models: Mapping[Hashable, Any],
-    X: Any,
-    y: Any,
-    groups: Any,
-    cv: Any,
+    models: Mapping[Hashable, Model],
+    X: Rows,
+    y: object,
+    groups: ArrayLike | None,
+    cv: Folds,
     n_repeats: int,
     seed: int | None,
-    metrics: Any,
-    times: Any,
-    grid: Any,
+    metrics: str | Sequence[str] | None,
+    times: ArrayLike | None,
+    grid: ArrayLike | None,
 ) -> _Study:
     if not isinstance(models, Mapping) or not models:
         raise TypeError("models must be a dict of names and models, such as {'Cox': fitter}.")
     check_same_rows(X, y, groups)
     outcome = scored_outcome(y, count_rows(X))
-    if isinstance(X, pd.DataFrame):
-        refuse_outcome_columns(X, outcome)
+    if isinstance(table := as_pandas(X), pd.DataFrame):
+        refuse_outcome_columns(table, outcome)
     subjects = None if groups is None else subject_codes(groups, outcome)
     splits = make_splits(outcome, subjects, cv, n_repeats, seed)
     parts = [outcome.take(rows) for split in splits for rows in split]
@@ -199,7 +200,7 @@ def _prepare(
 def _run(
     job: Callable[..., pd.DataFrame],
     study: _Study,
-    arguments: Sequence[tuple[Any, ...]],
+    arguments: Sequence[tuple[object, ...]],
     n_jobs: int | None,
     verbose: bool,
     unit: str,

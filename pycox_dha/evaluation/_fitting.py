@@ -1,23 +1,31 @@
 """Fit a fresh copy of any kind of model on raw rows."""
 
 import copy
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import numpy as np
 import pandas as pd
 from pandas.api.types import is_list_like
 from sklearn.base import clone
 
-from pycox_dha._data.checks import select_columns
+from pycox_dha._data.checks import as_pandas, select_columns
 from pycox_dha._data.outcome import Outcome, Target
+from pycox_dha._data.table import TableEncoder
 from pycox_dha._maths.risk_sets import RiskSets
-from pycox_dha.evaluation._hosts import Encoded, accepts, comes_from
+from pycox_dha.evaluation._hosts import (
+    PYCOX_PROPORTIONAL,
+    SKSURV_SCORERS,
+    Encoded,
+    Model,
+    Rows,
+    accepts,
+    comes_from,
+)
 from pycox_dha.evaluation._metrics import no_likelihood
 from pycox_dha.evaluation._plan import Plan
 
 
-def check_model(name: Hashable, model: Any, plan: Plan) -> None:
+def check_model(name: Hashable, model: Model, plan: Plan) -> None:
     """Refuse, before any training, a model that cannot be fitted or give the scores of `plan`."""
     if hasattr(model, "predict_surv_df"):
         raise TypeError(
@@ -58,8 +66,12 @@ def check_model(name: Hashable, model: Any, plan: Plan) -> None:
 
 
 def fit_model(
-    model: Any, X: Any, outcome: Outcome, groups: np.ndarray | None = None, seed: int | None = None
-) -> Any:
+    model: Model,
+    X: Rows,
+    outcome: Outcome,
+    groups: np.ndarray | None = None,
+    seed: int | None = None,
+) -> Model:
     """Fit a copy of `model`, encoding `X` first for a model that needs a numeric matrix."""
     if comes_from(model, "lifelines"):
         return _fit_lifelines(copy.deepcopy(model), X, outcome)
@@ -91,29 +103,27 @@ def fit_model(
 class _Matrix:
     """Imputes, encodes and scales as the training rows dictate, without their constant columns."""
 
-    def __init__(self, X: Any, dtype: type = float) -> None:
-        from pycox_dha._data.table import TableEncoder
-
+    def __init__(self, X: Rows, dtype: type = float) -> None:
         self.encoder, self.dtype = TableEncoder().fit(X), dtype
         self.varies = np.ptp(self.encoder.transform(X), axis=0) > 0
 
-    def __call__(self, X: Any) -> np.ndarray:
+    def __call__(self, X: Rows) -> np.ndarray:
         return np.ascontiguousarray(self.encoder.transform(X)[:, self.varies], dtype=self.dtype)
 
 
-def _wrapped(model: Any) -> Any:
+def _wrapped(model: Model) -> Model:
     """Return the estimator directly inside a pipeline, search or scorer, or None."""
     if comes_from(model, "sklearn", "Pipeline"):
         return model[-1]
     wraps = comes_from(model, "sklearn", "BaseSearchCV")
-    return model.estimator if wraps or comes_from(model, "sksurv", "_ScoreOverrideMixin") else None
+    return model.estimator if wraps or comes_from(model, "sksurv", *SKSURV_SCORERS) else None
 
 
-def _innermost(model: Any) -> Any:
+def _innermost(model: Model) -> Model:
     return model if _wrapped(model) is None else _innermost(_wrapped(model))
 
 
-def _takes_raw_rows(model: Any) -> bool:
+def _takes_raw_rows(model: Model) -> bool:
     if comes_from(model, "sklearn", "Pipeline") or comes_from(model, "pycox_dha"):
         return True
     if _wrapped(model) is not None:
@@ -121,7 +131,7 @@ def _takes_raw_rows(model: Any) -> bool:
     return not (comes_from(model, "sksurv") or comes_from(model, "hazardous"))
 
 
-def _group_keywords(model: Any) -> list[str]:
+def _group_keywords(model: Model) -> list[str]:
     """Return the keywords under which `model.fit` passes subjects to the parts that split rows."""
     if _wrapped(model) is None:
         return ["groups"] if accepts(model.fit, "groups") else []
@@ -135,18 +145,18 @@ def _group_keywords(model: Any) -> list[str]:
     return inner
 
 
-def _fit_lifelines(fitter: Any, X: Any, outcome: Outcome) -> Encoded:
+def _fit_lifelines(fitter: Model, X: Rows, outcome: Outcome) -> Encoded:
     strata = getattr(fitter, "strata", None)
     strata = [] if strata is None else list(strata) if is_list_like(strata) else [strata]
     formula = getattr(fitter, "formula", None)
     options = {key: value for key, value in (("strata", strata), ("formula", formula)) if value}
     # A formula, or a penalty for each column, refers to the columns as they are.
     keeps_columns = formula or np.ndim(getattr(fitter, "penalizer", 0))
-    covariates = pd.DataFrame(X).drop(columns=strata, errors="ignore")
+    covariates = pd.DataFrame(as_pandas(X)).drop(columns=strata, errors="ignore")
     matrix = None if keeps_columns else _Matrix(covariates)
 
-    def encode(rows: Any) -> pd.DataFrame:
-        rows = pd.DataFrame(rows).reset_index(drop=True)
+    def encode(rows: Rows) -> pd.DataFrame:
+        rows = pd.DataFrame(as_pandas(rows)).reset_index(drop=True)
         if matrix is None:
             return rows
         kept = select_columns(rows, strata)
@@ -157,13 +167,16 @@ def _fit_lifelines(fitter: Any, X: Any, outcome: Outcome) -> Encoded:
     return Encoded(encode, fitter)
 
 
-def _fit_function(fit: Any, X: Any, outcome: Outcome, groups: np.ndarray | None) -> Encoded:
+def _fit_function(
+    fit: Callable[..., Model], X: Rows, outcome: Outcome, groups: np.ndarray | None
+) -> Encoded:
+    X = as_pandas(X)
     is_table = isinstance(X, pd.DataFrame) or (isinstance(X, np.ndarray) and X.ndim == 2)
     encode = _Matrix(X, np.float32) if is_table else lambda rows: rows
     x = encode(X)
     # These are the types that pycox's models and label transforms train on.
     events = outcome.events.astype(np.float32) if outcome.events.max() <= 1 else outcome.events
-    labels: Any = (outcome.durations.astype(np.float32), events)
+    labels: tuple[object, ...] = (outcome.durations.astype(np.float32), events)
     if outcome.entry is not None:
         labels = Target(outcome.durations, outcome.events, outcome.entry)
     options = {"groups": groups} if groups is not None and accepts(fit, "groups") else {}
@@ -173,12 +186,13 @@ def _fit_function(fit: Any, X: Any, outcome: Outcome, groups: np.ndarray | None)
             f"`fit(x, target)` must return the trained model, but returned a "
             f"{type(model).__name__}. A pycox model's own `fit` returns its log."
         )
-    if comes_from(model, "pycox", "_CoxBase") and not hasattr(model, "baseline_hazards_"):
+    is_cox = comes_from(model, "pycox", *PYCOX_PROPORTIONAL, "CoxTime")
+    if is_cox and not hasattr(model, "baseline_hazards_"):
         model.compute_baseline_hazards()
     return Encoded(encode, model)
 
 
-def boosted_risk(X: Any, outcome: Outcome, X_test: Any, seed: int | None) -> np.ndarray:
+def boosted_risk(X: Rows, outcome: Outcome, X_test: Rows, seed: int | None) -> np.ndarray:
     """Return the relative hazard of each test row under gradient-boosted trees.
 
     With the Nelson-Aalen cumulative hazard as exposure, a proportional-hazards likelihood is a

@@ -1,19 +1,20 @@
 """Cross-validation splits that never divide a subject."""
 
-from typing import Any
+import warnings
+from typing import Any, TypeAlias
 
 import numpy as np
 from sklearn.model_selection import RepeatedKFold, RepeatedStratifiedKFold
 
 from pycox_dha._data.checks import check_count
 from pycox_dha._data.outcome import Outcome
-from pycox_dha.evaluation._hosts import comes_from
 
 Split = tuple[np.ndarray, np.ndarray]
+Folds: TypeAlias = Any  # a number, any object with scikit-learn's `split`, or the splits
 
 
 def make_splits(
-    outcome: Outcome, subjects: np.ndarray | None, cv: Any, n_repeats: int, seed: int | None
+    outcome: Outcome, subjects: np.ndarray | None, cv: Folds, n_repeats: int, seed: int | None
 ) -> list[Split]:
     """Return the training and test rows of each fold.
 
@@ -31,9 +32,11 @@ def make_splits(
         held_out = (np.isin(codes, test) for _, test in splitter.split(outcomes, outcomes))
         splits = [(rows[~is_test], rows[is_test]) for is_test in held_out]
     else:
-        groups = None if comes_from(cv, "sklearn", "_UnsupportedGroupCVMixin") else subjects
-        given = cv.split(rows, outcome.events, groups) if hasattr(cv, "split") else cv
-        splits = [(rows[train], rows[test]) for train, test in given]
+        with warnings.catch_warnings():
+            # A splitter that ignores the subjects is checked below.
+            warnings.filterwarnings("ignore", "The groups parameter is ignored")
+            given = cv.split(rows, outcome.events, subjects) if hasattr(cv, "split") else cv
+            splits = [(rows[train], rows[test]) for train, test in given]
     if not splits:
         raise ValueError("cv gave no splits. A generator of splits can be used only once.")
     for fold, (train, test) in enumerate(splits):

@@ -2,35 +2,47 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
-from pycox_dha._data.checks import check_aligned
+from pycox_dha._data.checks import as_pandas, check_aligned
+
+# The hosts' models share no class or method, and neither do the inputs that they take.
+Model: TypeAlias = Any  # a fitted or unfitted model of any package, or its predictions
+Rows: TypeAlias = Any  # a table, an array, a tensor, or a tuple of them
+
+PYCOX_PROPORTIONAL = ("CoxPH", "CoxPHSorted", "CoxCC")
+SKSURV_SCORERS = (
+    "as_concordance_index_ipcw_scorer",
+    "as_cumulative_dynamic_auc_scorer",
+    "as_integrated_brier_score_scorer",
+)
 
 
 class Encoded(NamedTuple):
     """A fitted model, and the function that turns raw rows into its input."""
 
-    encode: Callable[[Any], Any]
-    model: Any
+    encode: Callable[[Rows], Rows]
+    model: Model
 
 
-def comes_from(model: Any, package: str, name: str | None = None) -> bool:
-    """Tell whether `model` inherits from any class of `package`, or from the one called `name`."""
+def comes_from(model: object, package: str, *names: str) -> bool:
+    """Tell whether `model` inherits from any class of `package`, or from one of these `names`."""
     return any(
-        base.__module__.partition(".")[0] == package and name in (None, base.__name__)
+        base.__module__.partition(".")[0] == package and (not names or base.__name__ in names)
         for base in type(model).__mro__
     )
 
 
-def accepts(function: Callable[..., Any], keyword: str) -> bool:
+def accepts(function: Callable[..., object], keyword: str) -> bool:
     """Tell whether `function` has a parameter called `keyword`."""
     return keyword in inspect.signature(function).parameters
 
 
-def unwrap(model: Any, X: Any) -> tuple[Any, Any]:
+def unwrap(model: Model, X: Rows) -> tuple[Model, Rows]:
     """Return the model inside fitted pipelines and searches, and `X` as it reaches that model."""
     if isinstance(model, Encoded):
         return unwrap(model.model, model.encode(X))
@@ -42,16 +54,17 @@ def unwrap(model: Any, X: Any) -> tuple[Any, Any]:
         if not hasattr(model, "best_estimator_"):
             raise ValueError("The search has no best_estimator_. Fit it with `refit=True`.")
         return unwrap(model.best_estimator_, X)
-    if comes_from(model, "sksurv", "_ScoreOverrideMixin"):
+    if comes_from(model, "sksurv", *SKSURV_SCORERS):
         return unwrap(model.estimator_, X)
     return model, X
 
 
-def count_rows(X: Any) -> int:
+def count_rows(X: Rows) -> int:
     """Return the number of rows of a table, array, tensor or tuple of them."""
     if isinstance(X, tuple):
         return count_rows(X[0])
     if not isinstance(X, list) and not getattr(X, "shape", ()):
+        as_pandas(X)  # which has the better message for a lazy table
         raise TypeError(
             "X must be a DataFrame, an array, a tensor or a tuple of them, but is a "
             f"{type(X).__name__}. For a DataLoader, predict the curves and pass those as the model."
@@ -59,15 +72,17 @@ def count_rows(X: Any) -> int:
     return len(X) if isinstance(X, list) else X.shape[0]
 
 
-def take_rows(X: Any, rows: slice | np.ndarray) -> Any:
-    """Return the `rows` of `X` by position."""
+def take_rows(X: Rows, rows: slice | np.ndarray) -> Rows:
+    """Return the `rows` of `X` by position, in its own type, which a pipeline may depend on."""
     if isinstance(X, tuple):
         return tuple(take_rows(part, rows) for part in X)
     if isinstance(X, pd.DataFrame | pd.Series):
         return X.iloc[rows]
+    if comes_from(X, "pyarrow") and not isinstance(rows, slice):
+        return X.take(rows)
     return (np.asarray(X) if isinstance(X, list) else X)[rows]
 
 
-def check_same_rows(X: Any, y: Any, groups: Any = None) -> None:
+def check_same_rows(X: Rows, y: object, groups: ArrayLike | None = None) -> None:
     """Refuse covariates, outcomes and groups whose row labels are in different orders."""
     check_aligned(X, *(y if isinstance(y, tuple) else [y]), groups)

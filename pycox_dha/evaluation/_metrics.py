@@ -37,7 +37,8 @@ def score_table(scores: list[Score], n_causes: int) -> pd.DataFrame:
     """Return `scores` as a tidy table, with a ``cause`` column only for competing risks."""
     metric, value, time, cause = zip(*scores, strict=True)
     causes = {"cause": pd.array(list(cause), dtype="Int64")} if n_causes > 1 else {}
-    return pd.DataFrame({"metric": metric, **causes, "time": time, "value": value})
+    numbers = {"time": np.array(time), "value": np.array(value)}
+    return pd.DataFrame({"metric": np.array(metric, object), **causes, **numbers}, copy=False)
 
 
 class Scorer:
@@ -70,21 +71,22 @@ class Scorer:
     def scores(self, rows: np.ndarray | None = None, n_subjects: int | None = None) -> list[Score]:
         """Score all rows, or `rows`. The likelihood is a mean over `n_subjects`, or over rows."""
         picked = slice(None) if rows is None else rows
+        copies = None if rows is None else np.bincount(rows, minlength=len(self.outcome))
         outcome, times, results = self.outcome.take(picked), self.plan.times, []
         ranked: dict[str, float] = {}
         if len(times) or len(self.plan.grid):
-            weights = self._censoring.weights(picked)
+            weights = self._censoring.weights(copies)
         for metric in self.metrics:
             if metric in _BRIER_SCORES:
                 brier = self._briers[metric]
                 results += [
                     Score(metric, value, brier.reported[column], cause + 1)
-                    for (cause, column), value in np.ndenumerate(brier.scores(weights, rows))
+                    for (cause, column), value in np.ndenumerate(brier.scores(weights, copies))
                 ]
             elif metric in AT_HORIZONS:
-                measure = _uno if metric == "uno_c" else _auc
+                measure, at_events = _uno if metric == "uno_c" else _auc, weights.events[picked]
                 results += [
-                    Score(metric, measure(outcome, -survival[picked], weights.events, time), time)
+                    Score(metric, measure(outcome, -survival[picked], at_events, time), time)
                     for time, survival in zip(times, self.free[0], strict=True)
                 ]
             elif metric == "log_likelihood":

@@ -1,9 +1,10 @@
 """Which metrics, at which times, are valid for an outcome."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from pycox_dha._data.checks import as_times, listed
 from pycox_dha._data.outcome import Outcome, as_outcome
@@ -37,7 +38,7 @@ class Plan(NamedTuple):
     n_causes: int
 
 
-def scored_outcome(y: Any, n_rows: int | None = None, need_events: bool = True) -> Outcome:
+def scored_outcome(y: object, n_rows: int | None = None, need_events: bool = True) -> Outcome:
     """Validate an outcome to be scored, with any number of causes."""
     outcome = as_outcome(y, n_causes=None, n_rows=n_rows, need_events=need_events)
     if outcome.weights is not None:
@@ -46,7 +47,11 @@ def scored_outcome(y: Any, n_rows: int | None = None, need_events: bool = True) 
 
 
 def make_plan(
-    outcome: Outcome, parts: Sequence[Outcome], metrics: Any, times: Any, grid: Any = None
+    outcome: Outcome,
+    parts: Sequence[Outcome],
+    metrics: str | Sequence[str] | None,
+    times: ArrayLike | None,
+    grid: ArrayLike | None = None,
 ) -> Plan:
     """Plan the scores of `outcome`, at times that each of the training and test `parts` reaches."""
     n_causes = max(int(part.events.max()) for part in parts)
@@ -96,7 +101,7 @@ def _event_quartiles(outcome: Outcome, limit: float) -> np.ndarray:
     return np.unique(np.where(quartiles < limit, quartiles, earlier.max()))
 
 
-def _before(times: Any, limit: float, name: str) -> np.ndarray:
+def _before(times: ArrayLike, limit: float, name: str) -> np.ndarray:
     times = np.unique(as_times(times, name))
     if times[-1] >= limit:
         raise ValueError(

@@ -1,13 +1,26 @@
 """Any fitted model, or table of predictions, as probabilities at chosen times."""
 
+import copy
+import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
-from pycox_dha._data.checks import as_numbers, check_finite, warn_past_follow_up
-from pycox_dha.evaluation._hosts import Encoded, accepts, comes_from, count_rows, take_rows, unwrap
+from pycox_dha._data.checks import as_numbers, as_pandas, check_finite, warn_past_follow_up
+from pycox_dha._data.table import UnfamiliarRowsWarning
+from pycox_dha.evaluation._hosts import (
+    PYCOX_PROPORTIONAL,
+    Encoded,
+    Model,
+    Rows,
+    accepts,
+    comes_from,
+    count_rows,
+    take_rows,
+    unwrap,
+)
 from pycox_dha.evaluation._tables import (
     check_falling,
     check_probabilities,
@@ -17,7 +30,14 @@ from pycox_dha.evaluation._tables import (
 
 BATCH_VALUES = 2**24
 _UNKNOWN_TIMES = 2048  # assumed for a model that does not say how many times it works on
+_SKSURV_PROPORTIONAL = (
+    "CoxPHSurvivalAnalysis",
+    "CoxnetSurvivalAnalysis",
+    "GradientBoostingSurvivalAnalysis",
+    "ComponentwiseGradientBoostingSurvivalAnalysis",
+)
 _IGNORES_TIMES = "AalenAdditiveFitter"
+_TAKE_PANDAS = ("pycox_dha", "pycox", "lifelines", "sksurv", "hazardous")
 _MODEL_METHODS = ("fit", "predict_surv_df", "predict_survival_function")
 _TIME_ATTRIBUTES = ("unique_times_", "duration_index", "time_grid_", "timeline")
 
@@ -53,7 +73,7 @@ def step_at(index: np.ndarray, times: np.ndarray) -> np.ndarray:
     return np.searchsorted(index, times, "right") - 1
 
 
-def own_times(model: Any) -> np.ndarray:
+def own_times(model: Model) -> np.ndarray:
     """Return the times on which a fitted model works, or none if it does not say."""
     for name in _TIME_ATTRIBUTES:
         if getattr(model, name, None) is not None:
@@ -75,9 +95,12 @@ class Predictions:
         Ready-made predictions.
     """
 
-    def __init__(self, model: Any, X: Any, y: Any = None, times: np.ndarray | None = None) -> None:
-        self.model: Any = None
-        self.X, self.table = None, None
+    def __init__(
+        self, model: Model, X: Rows, y: object = None, times: np.ndarray | None = None
+    ) -> None:
+        self.model: Model = None
+        self.X: Rows = None
+        self.table = None
         if isinstance(model, pd.DataFrame):
             values = frame_values(model, model.shape[1], y, "surv")
             self.table = Curves(values[None], model.index.to_numpy())
@@ -86,6 +109,9 @@ class Predictions:
         elif isinstance(model, Encoded) or any(hasattr(model, name) for name in _MODEL_METHODS):
             count_rows(X)
             self.model, self.X = unwrap(model, X)
+            # Any other package's model gets the kind of table that the user chose for it.
+            if any(comes_from(self.model, host) for host in _TAKE_PANDAS):
+                self.X = as_pandas(self.X)
         else:
             raise TypeError(
                 "model must be a fitted survival model, a time x subject DataFrame or an array of "
@@ -100,28 +126,38 @@ class Predictions:
         size = max((BATCH_VALUES if self.table is None else BATCH_VALUES // 64) // width, 64)
         for first in range(0, self.n_rows, size):
             rows = slice(first, first + size)
+            curves = self.take(rows)._curves(times)
             if self.table is None:
-                curves = _predict(self.model, take_rows(self.X, rows), times)
                 check_probabilities(curves.values, "The model's prediction")
-            else:
-                curves = self.table._replace(values=self.table.values[:, :, rows])
             if not first:
                 _check_reach(curves, times[-1])
             yield rows, curves
 
     def first_row(self, time: float) -> Curves:
         """Predict the first row at `time`, which warns if that is past the model's follow-up."""
-        if self.table is None:
-            curves = _predict(self.model, take_rows(self.X, slice(1)), np.array([time]))
-        else:
-            curves = self.table._replace(values=self.table.values[:, :, :1])
+        # Whether the rows are unfamiliar is judged on all of them.
+        with warnings.catch_warnings(action="ignore", category=UnfamiliarRowsWarning):
+            curves = self.take(slice(1))._curves(np.array([time]))
         _check_reach(curves, time)
         return curves
+
+    def take(self, rows: slice) -> Self:
+        """Return the source of these rows alone."""
+        part = copy.copy(self)
+        part.n_rows = len(range(self.n_rows)[rows])
+        if self.table is None:
+            part.X = take_rows(self.X, rows)
+        else:
+            part.table = self.table._replace(values=self.table.values[:, :, rows])
+        return part
 
     def at(self, times: np.ndarray) -> np.ndarray:
         """Return the chance of being free of each cause, shape (causes, times, subjects)."""
         asked = np.unique(times)
         return np.concatenate([c.at(times, asked) for _, c in self.batches(asked)], axis=2)
+
+    def _curves(self, times: np.ndarray) -> Curves:
+        return predict_curves(self.model, self.X, times) if self.table is None else self.table
 
 
 def check_causes(predicted: int, observed: int) -> None:
@@ -168,7 +204,7 @@ def _array_curves(values: np.ndarray, times: np.ndarray | None) -> Curves:
     return Curves(free, index)
 
 
-def _width(model: Any) -> int:
+def _width(model: Model) -> int:
     """Return how many times a model may predict for each row, whatever it is asked for."""
     predict = getattr(model, "predict_surv_df", getattr(model, "predict_survival_function", None))
     obeys = predict is not None and accepts(predict, "times")
@@ -177,28 +213,21 @@ def _width(model: Any) -> int:
     return max(len(own_times(model)), _UNKNOWN_TIMES)
 
 
-def _is_proportional(model: Any) -> bool:
+def _is_proportional(model: Model) -> bool:
     """Tell whether a host model that takes no `times` has one baseline and a log risk a row."""
-    return (
-        comes_from(model, "pycox", "_CoxPHBase") and not accepts(model.predict_surv_df, "times")
-    ) or any(
-        comes_from(model, "sksurv", name)
-        for name in (
-            "CoxPHSurvivalAnalysis",
-            "CoxnetSurvivalAnalysis",
-            "GradientBoostingSurvivalAnalysis",
-            "ComponentwiseGradientBoostingSurvivalAnalysis",
-        )
-    )
+    if comes_from(model, "pycox", *PYCOX_PROPORTIONAL):
+        return not accepts(model.predict_surv_df, "times")
+    return comes_from(model, "sksurv", *_SKSURV_PROPORTIONAL)
 
 
-def _predict(model: Any, X: Any, times: np.ndarray) -> Curves:
+def predict_curves(model: Model, X: Rows, times: np.ndarray, **asked: np.ndarray) -> Curves:
+    """Predict at ascending `times`. This package's models can be `asked` about later starts."""
     if comes_from(model, "lifelines"):
-        return _from_lifelines(model, X, times)
+        return _from_lifelines(model, X, times, **asked)
     if hasattr(model, "predict_surv_df"):
-        return _from_pycox(model, X, times)
+        return _from_pycox(model, X, times, **asked)
     if hasattr(model, "predict_cumulative_incidence") and getattr(model, "n_causes", None) != 1:
-        incidence = np.asarray(model.predict_cumulative_incidence(X, times=times))
+        incidence = np.asarray(model.predict_cumulative_incidence(X, times=times, **asked))
         survival_slots = int(comes_from(model, "hazardous"))
         return Curves(1 - incidence[:, survival_slots:].transpose(1, 2, 0))
     if not hasattr(model, "predict_survival_function"):
@@ -209,7 +238,7 @@ def _predict(model: Any, X: Any, times: np.ndarray) -> Curves:
     predict = model.predict_survival_function
     options = {"return_array": True} if accepts(predict, "return_array") else {}
     if accepts(predict, "times"):
-        return Curves(np.asarray(predict(X, times=times, **options)).T[None])
+        return Curves(np.asarray(predict(X, times=times, **options, **asked)).T[None])
     if _is_proportional(model):
         log_risk = model.predict(X)
         typical = int(np.argsort(log_risk)[len(log_risk) // 2])
@@ -230,11 +259,12 @@ def _proportional(
     return Curves(np.exp(values, out=values)[None], index[steps])
 
 
-def _from_pycox(model: Any, x: Any, times: np.ndarray) -> Curves:
+def _from_pycox(model: Model, x: Rows, times: np.ndarray, **asked: np.ndarray) -> Curves:
     if accepts(model.predict_surv_df, "times"):
         if getattr(model, "n_causes", 1) > 1:
-            return Curves(1 - as_numbers(model.predict_cif(x, times=times), "The incidence"))
-        return Curves(model.predict_surv_df(x, times=times).to_numpy()[None])
+            incidence = model.predict_cif(x, times=times, **asked)
+            return Curves(1 - as_numbers(incidence, "The incidence"))
+        return Curves(model.predict_surv_df(x, times=times, **asked).to_numpy()[None])
     x = _as_float32(x)
     if _is_proportional(model):
         if not hasattr(model, "baseline_cumulative_hazards_"):
@@ -253,7 +283,7 @@ def _from_pycox(model: Any, x: Any, times: np.ndarray) -> Curves:
     return Curves(surv.to_numpy()[None], surv.index.to_numpy())
 
 
-def _as_float32(x: Any) -> Any:
+def _as_float32(x: Rows) -> Rows:
     """Give pycox's models the one type they take. Integers in a tuple are embedding codes."""
     if isinstance(x, tuple):
         is_code = [as_numbers(part, "X").dtype.kind in "iu" for part in x]
@@ -265,7 +295,7 @@ def _as_float32(x: Any) -> Any:
     return x
 
 
-def _from_lifelines(model: Any, X: Any, times: np.ndarray) -> Curves:
+def _from_lifelines(model: Model, X: Rows, times: np.ndarray, **asked: np.ndarray) -> Curves:
     if not isinstance(X, pd.DataFrame):
         raise TypeError(f"A lifelines model needs X as a DataFrame, not a {type(X).__name__}.")
     index = None
@@ -275,8 +305,8 @@ def _from_lifelines(model: Any, X: Any, times: np.ndarray) -> Curves:
         steps = model.baseline_cumulative_hazard_.index.to_numpy(float)
         times = index = np.unique(steps[np.r_[0, step_at(steps, times).clip(0), -1]])
     # Fresh labels undo the regrouping by stratum, also where the user's are duplicated.
-    surv = model.predict_survival_function(X.reset_index(drop=True), times=times)
-    values = surv[list(range(len(X)))].to_numpy()
+    surv = model.predict_survival_function(X.reset_index(drop=True), times=times, **asked)
+    values = surv.sort_index(axis=1).to_numpy()
     if comes_from(model, "lifelines", _IGNORES_TIMES):
         # An additive hazard can be negative.
         values, index = values.clip(max=1), surv.index.to_numpy(float)

@@ -1,14 +1,14 @@
 """Scores of one fitted model, with bootstrap intervals."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from pycox_dha._data.checks import as_times, check_count
 from pycox_dha._data.outcome import subject_codes
-from pycox_dha.evaluation._hosts import check_same_rows
+from pycox_dha.evaluation._hosts import Model, Rows, check_same_rows
 from pycox_dha.evaluation._metrics import Scorer, score_table
 from pycox_dha.evaluation._plan import OF_WHOLE_CURVES, Plan, make_plan, scored_outcome
 from pycox_dha.evaluation._predictions import Predictions
@@ -16,15 +16,15 @@ from pycox_dha.evaluation._summary import check_level
 
 
 def score(
-    model: Any,
-    X: Any,
-    y: Any,
+    model: Model,
+    X: Rows,
+    y: object,
     *,
-    y_train: Any = None,
-    times: Any = None,
-    grid: Any = None,
+    y_train: object = None,
+    times: ArrayLike | None = None,
+    grid: ArrayLike | None = None,
     metrics: str | Sequence[str] | None = None,
-    groups: Any = None,
+    groups: ArrayLike | None = None,
     n_bootstrap: int = 0,
     level: float = 0.95,
     random_state: int | np.random.Generator | None = 0,
@@ -82,9 +82,8 @@ def score(
     subjects = None if groups is None else subject_codes(groups, outcome)
 
     index = None if source.table is None else source.table.breaks
-    only_at_times = index is not None and times is not None and np.isin(index, times).all()
     plan = make_plan(outcome, [outcome, train], metrics, times, grid)
-    if only_at_times:
+    if index is not None and times is not None and np.isin(index, times).all():
         plan = _without_whole_curves(plan, times, grid)
     needed = np.concatenate([plan.times, plan.grid])
     if len(needed) and (y_train is None or source.table is not None):
@@ -101,7 +100,7 @@ def score(
     return table
 
 
-def _without_whole_curves(plan: Plan, times: Any, grid: Any) -> Plan:
+def _without_whole_curves(plan: Plan, times: np.ndarray, grid: ArrayLike | None) -> Plan:
     """Fit `plan` to predictions that exist only at `times`."""
     if plan.optional:
         kept = tuple(name for name in plan.metrics if name not in OF_WHOLE_CURVES)

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtr, stdtrit
 
-from pycox_dha._data.checks import listed, select_columns
+from pycox_dha._data.checks import as_pandas, listed, select_columns
 
 _KEYS = ("risk_group", "metric", "cause", "time")
 
@@ -44,6 +44,7 @@ def summarize(
         adjusted for the number of tests.
     """
     check_level(level)
+    scores = as_pandas(scores)
     keys = [key for key in _KEYS if key in scores]
     scores = select_columns(scores, ["model", "fold", *keys, "value", "n_train", "n_test"])
     models = list(scores["model"].unique())

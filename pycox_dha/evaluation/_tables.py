@@ -1,11 +1,11 @@
 """Checks of the survival curves that a user or a model hands over."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
-from pycox_dha._data.checks import as_numbers, as_times, check_aligned
+from pycox_dha._data.checks import as_numbers, as_times
+from pycox_dha.evaluation._hosts import check_same_rows
 
 _ROUNDING = 1e-4  # float32 sums leave probabilities slightly outside [0, 1]
 
@@ -31,13 +31,13 @@ def check_falling(curves: np.ndarray, name: str) -> None:
         )
 
 
-def check_time_index(index: Any, name: str) -> None:
+def check_time_index(index: ArrayLike, name: str) -> None:
     """Refuse an index of curves that is not ascending, non-negative times."""
     if (np.diff(as_times(index, f"The index of {name}")) < 0).any():
         raise ValueError(f"The index of {name} must be ascending times. Use `.sort_index()`.")
 
 
-def frame_values(surv: Any, n_rows: int, outcome: Any, name: str) -> np.ndarray:
+def frame_values(surv: object, n_rows: int, outcome: object, name: str) -> np.ndarray:
     """Validate a time x subject DataFrame for the `n_rows` of `outcome`, and return its values."""
     if not isinstance(surv, pd.DataFrame):
         raise TypeError(
@@ -51,7 +51,7 @@ def frame_values(surv: Any, n_rows: int, outcome: Any, name: str) -> np.ndarray:
         )
     check_time_index(surv.index, name)
     if not isinstance(surv.columns, pd.RangeIndex):
-        check_aligned(surv.iloc[0], *(outcome if isinstance(outcome, tuple) else [outcome]))
+        check_same_rows(surv.iloc[0], outcome)
     values = as_numbers(surv, name)
     distinct = values[:, :1] if is_one_curve(values) else values
     check_probabilities(distinct, name)

@@ -1,0 +1,174 @@
+"""The curves of a few subjects, from the start, given survival so far, or along paths."""
+
+import warnings
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from pycox_dha._curves.paths import Paths
+from pycox_dha._data.checks import (
+    ExtrapolationWarning,
+    as_numbers,
+    as_times,
+    check_aligned,
+    per_row,
+)
+from pycox_dha._data.outcome import group_codes
+from pycox_dha.evaluation._hosts import Model, Rows, comes_from
+from pycox_dha.evaluation._predictions import Predictions, own_times, predict_curves
+
+_EVEN_TIMES = 600
+_MOST_CURVES = 500
+_SHARE_WINDOW = 1e-4  # of the time axis: too short to see, and long enough for single precision
+
+
+class Subjects:
+    """What the curve plots draw. The parameters are those of `plotting.plot_survival`.
+
+    Attributes
+    ----------
+    times : shape (T,)
+        Ascending. They count from `after`.
+    names : one for each curve
+    after : shape (subjects,), or None
+        The time already survived.
+    follows_paths : bool
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        X: Rows,
+        times: ArrayLike | None,
+        conditional_after: ArrayLike | None,
+        entry: ArrayLike | None,
+        groups: ArrayLike | None,
+    ) -> None:
+        check_aligned(X, conditional_after, entry, groups)
+        times = None if times is None else as_times(times)
+        self._source = source = Predictions(model, X, times=times)
+        self._is_ours, n_rows = comes_from(source.model, "pycox_dha"), source.n_rows
+        self.names: Sequence[object] = range(n_rows)
+        if isinstance(model, pd.DataFrame) or isinstance(X, pd.DataFrame):
+            self.names = model.columns if isinstance(model, pd.DataFrame) else X.index
+        self.after, self._asked = None, {}
+        self._first: float | np.ndarray = 0.0  # where each curve begins, and ends
+        self._last: float | np.ndarray = np.inf
+        if conditional_after is not None:
+            if source.table is not None and not isinstance(model, pd.DataFrame):
+                raise ValueError(
+                    "conditional_after needs whole curves, but an array holds predictions only at "
+                    "`times`. Give the model, or a time x subject DataFrame."
+                )
+            self.after = per_row(conditional_after, n_rows, "conditional_after")
+            self._asked["conditional_after"] = self.after
+        self.follows_paths = entry is not None or groups is not None
+        if self.follows_paths:
+            if not self._is_ours:
+                raise TypeError(
+                    "entry= and groups= need a model of this package, which can follow covariates "
+                    "that change. For a late start alone, give conditional_after=."
+                )
+            paths = Paths(entry, groups)
+            codes = group_codes(np.asarray(groups), n_rows)[0]
+            self._asked |= {"entry": paths.start, "groups": codes}
+            self.names = paths.subjects
+            self._first = pd.Series(paths.start).groupby(codes).min().to_numpy()
+        if not 0 < len(self.names) <= _MOST_CURVES:
+            raise ValueError(f"Pick 1 to {_MOST_CURVES} subjects to draw, not {len(self.names):,}.")
+        self._is_default = times is None
+        self.times = self._default_times() if times is None else np.unique(times)
+
+    def incidence(self) -> np.ndarray:
+        """Return the cumulative incidence, shape (causes, T, subjects)."""
+        return self._within_follow_up(lambda: 1 - self._free())
+
+    def rate(self, method: str, cause: int | None) -> np.ndarray:
+        """Return what the model's `method` gives, or the part of it due to `cause`: (T, subjects).
+
+        Cause k has the share ``dH_k / sum of dH`` of both the hazard and the density, where H are
+        the causes' cumulative hazards. Unlike incidences, those still rise once few are left.
+        """
+        model = self._source.model
+        if not (hasattr(model, "predict_density") and hasattr(model, method)):
+            raise TypeError(
+                "Hazard and density curves need a DHA model. For other models use `plot_survival`."
+            )
+        if self._is_default:
+            # Events recorded at 0 make a spike too thin to see and tall enough to flatten the rest.
+            self.times = self.times[self.times >= self.times[-1] / _EVEN_TIMES]
+        values = self._within_follow_up(lambda: self._ask(method, self.times).T)
+        n_causes = getattr(model, "n_causes", 1)
+        if cause is None or check_cause(cause, n_causes) == n_causes == 1:
+            return values
+        ends = np.append(self.times, self.times + _SHARE_WINDOW * (self.times[-1] or 1))
+        with warnings.catch_warnings(action="ignore"):  # The same rows and times have just warned.
+            hazards = self._ask("predict_expected_events", ends)
+        hazards = hazards if hasattr(model, "predict_cif") else hazards.transpose(1, 2, 0)
+        gains = (hazards[:, len(self.times) :] - hazards[:, : len(self.times)]).clip(0)
+        total = gains.sum(axis=0)
+        return values * gains[cause - 1] / np.where(total > 0, total, 1)
+
+    def _ask(self, method: str, times: np.ndarray) -> np.ndarray:
+        predict = getattr(self._source.model, method)
+        return as_numbers(predict(self._source.X, times=times, **self._asked), method)
+
+    def _free(self) -> np.ndarray:
+        """Return the chance of being free of each cause, shape (causes, T, subjects).
+
+        Given survival to a, the incidence of a cause is ``(F(a + t) - F(a)) / S(a)``.
+        """
+        source = self._source
+        if self._is_ours and self._asked:
+            return predict_curves(source.model, source.X, self.times, **self._asked).values
+        if self.after is None:
+            return source.at(self.times)
+        curves = []
+        for row, start in enumerate(self.after):
+            # Rounding must not leave a sum such as 0.7 + 0.1 short of a step at 0.8.
+            times = np.append(start, (start + self.times) * (1 + 4 * np.finfo(float).eps))
+            free = source.take(slice(row, row + 1)).at(times).astype(float)
+            survival = 1 - (1 - free[:, 0]).sum()
+            if survival < 1e-12:
+                raise ValueError(
+                    f"The row at position {row} has no chance of surviving to {start:g}. Give an "
+                    "earlier conditional_after."
+                )
+            curves.append(1 - (free[:, :1] - free[:, 1:]) / survival)
+        return np.concatenate(curves, axis=2)
+
+    def _within_follow_up(self, predict: Callable[[], np.ndarray]) -> np.ndarray:
+        """Return `predict()`, shape (..., T, subjects), with NaN outside each subject's span."""
+        with warnings.catch_warnings():
+            if np.isfinite(self._last).all():  # What lies past the follow-up is not drawn.
+                warnings.simplefilter("ignore", ExtrapolationWarning)
+            values = predict()
+        times = self.times[:, None]
+        return np.where((times >= self._first) & (times <= self._last), values, np.nan)
+
+    def _default_times(self) -> np.ndarray:
+        """Space times evenly over follow-up, with more where the model's own times are dense."""
+        steps = self._source.first_row(0.0).breaks
+        own = own_times(self._source.model) if steps is None else steps.astype(float)
+        if not len(own):
+            raise ValueError("The model does not say how long its follow-up is. Give `times`.")
+        if (latest := np.max(self._first if self.after is None else self.after)) > own.max():
+            raise ValueError(
+                f"A curve begins at {latest:g}, but the model's follow-up ends at {own.max():g}. "
+                "Give an earlier conditional_after or entry, or give `times` to extrapolate."
+            )
+        if self.after is not None:
+            self._last = own.max() - self.after
+            own = own[own >= self.after.min()] - self.after.min()
+        return np.union1d(
+            np.linspace(0, own.max(), _EVEN_TIMES), np.quantile(own, np.linspace(0, 1, 200))
+        )
+
+
+def check_cause(cause: int, n_causes: int) -> int:
+    """Return `cause` if the model has it."""
+    if cause not in range(1, n_causes + 1):
+        raise ValueError(f"cause must be from 1 to {n_causes}, but is {cause!r}.")
+    return cause
