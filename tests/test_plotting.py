@@ -9,15 +9,8 @@ import torch
 from sksurv.linear_model import CoxPHSurvivalAnalysis
 from sksurv.util import Surv
 
-from pycox_dha import (
-    DHA,
-    DHASurvivalAnalysis,
-    ExtrapolationWarning,
-    HarmonicCoxFitter,
-    HarmonicCoxPH,
-    HarmonicCoxSurvivalAnalysis,
-    plotting,
-)
+import pycox_dha
+from pycox_dha import DHA, DHASurvivalAnalysis, ExtrapolationWarning, HarmonicCoxFitter, plotting
 from pycox_dha.evaluation import calibration, compare_risk_groups
 from pycox_dha.nets import TwoTowerNet
 
@@ -103,14 +96,17 @@ def models(data):
     X, y = data
     torch.manual_seed(0)
     causes = pd.DataFrame({"duration": y["time"], "event": y["event"] * (1 + (X.iloc[:, 1] > 0))})
-    net, deep = DHA(TwoTowerNet(2), n_causes=2), HarmonicCoxPH(torch.nn.Linear(2, 1), gamma=1)
+    net, deep = (
+        DHA(TwoTowerNet(2), n_causes=2),
+        pycox_dha.HarmonicCoxPH(torch.nn.Linear(2, 1), gamma=1),
+    )
     net.fit(X, causes, epochs=5, verbose=False)
     deep.fit(X, y, epochs=2, verbose=False)
     return {
         "net": net,
         "deep": deep,
         "blend": DHASurvivalAnalysis(n_causes=2, random_state=0).fit(X, causes),
-        "linear": HarmonicCoxSurvivalAnalysis(gamma=1).fit(X, y),
+        "linear": pycox_dha.HarmonicCoxSurvivalAnalysis(gamma=1).fit(X, y),
         "fitter": HarmonicCoxFitter(gamma=1).fit(X.assign(duration=y["time"], event=y["event"])),
     }
 
