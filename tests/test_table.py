@@ -216,7 +216,7 @@ def test_miscoded_new_rows_are_named(change, message, older_file):
             del column["n_alone"], column["gap_share"]
     with pytest.warns(UserWarning, match="Column") as caught:
         TableEncoder._from_state(state).transform(change(customers(600)[:400]))
-    assert len(caught) == 1
+    assert [warning.filename for warning in caught] == [__file__]
     assert message in str(caught[0].message)
 
 

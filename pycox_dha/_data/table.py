@@ -34,7 +34,8 @@ class UnfamiliarRowsWarning(UserWarning):
     """New rows hold levels or gaps that the training rows give no reason to expect."""
 
 
-class TableEncoder(TransformerMixin, BaseEstimator):
+# Without scikit-learn's wrapper around `transform`, a warning points at the user's own line.
+class TableEncoder(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):
     """Impute, standardise and one-hot encode a pandas, polars or pyarrow table, or an array.
 
     A number is imputed by its median, centred on it and scaled to unit deviation, with a flag
@@ -201,7 +202,10 @@ class TableEncoder(TransformerMixin, BaseEstimator):
             sample = (
                 frame.sample(_MEDIAN_ROWS, random_state=0) if len(frame) > _MEDIAN_ROWS else frame
             )
-            median = pd.DataFrame(self._numbers(sample)).median().fillna(0).to_numpy()
+            values = self._numbers(sample)
+            median = np.median(values, axis=0)
+            # Skipping gaps is slow, so only the columns that have some pay for it.
+            median[np.isnan(median)] = pd.DataFrame(values[:, np.isnan(median)]).median().fillna(0)
             scaler, varies = StandardScaler(), np.zeros(len(median), bool)
             for _, values in self._blocks(frame):
                 missing = np.isnan(values)
