@@ -35,7 +35,7 @@ class UnfamiliarRowsWarning(UserWarning):
 
 
 # Without scikit-learn's wrapper around `transform`, a warning points at the user's own line.
-class TableEncoder(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):
+class TableEncoder(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
     """Impute, standardise and one-hot encode a pandas, polars or pyarrow table, or an array.
 
     A number is imputed by its median, centred on it and scaled to unit deviation, with a flag
