@@ -1,14 +1,14 @@
 """Scores of one fitted model, with bootstrap intervals."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from pycox_dha._data.checks import as_times, check_count
 from pycox_dha._data.outcome import subject_codes
-from pycox_dha.evaluation._hosts import check_same_rows
+from pycox_dha.evaluation._hosts import Model, Rows, check_same_rows
 from pycox_dha.evaluation._metrics import Scorer, score_table
 from pycox_dha.evaluation._plan import OF_WHOLE_CURVES, Plan, make_plan, scored_outcome
 from pycox_dha.evaluation._predictions import Predictions
@@ -16,15 +16,15 @@ from pycox_dha.evaluation._summary import check_level
 
 
 def score(
-    model: Any,
-    X: Any,
-    y: Any,
+    model: Model,
+    X: Rows,
+    y: object,
     *,
-    y_train: Any = None,
-    times: Any = None,
-    grid: Any = None,
+    y_train: object = None,
+    times: ArrayLike | None = None,
+    grid: ArrayLike | None = None,
     metrics: str | Sequence[str] | None = None,
-    groups: Any = None,
+    groups: ArrayLike | None = None,
     n_bootstrap: int = 0,
     level: float = 0.95,
     random_state: int | np.random.Generator | None = 0,
@@ -43,7 +43,8 @@ def score(
         ``(durations, events)``, a `Target`, a structured array, or a DataFrame with
         ``duration``, ``event`` and optionally ``entry``.
     y_train : optional
-        The outcome from which censoring is estimated. The default is `y`.
+        The training outcome. It only keeps the horizons within the training follow-up.
+        Censoring weights always come from `y`.
     times : optional
         The horizons. The default is the quartiles of the event times in `y`.
     grid : optional
@@ -59,6 +60,7 @@ def score(
         mean over subjects.
     n_bootstrap
         The number of resamples of the test rows behind percentile intervals. 0 gives none.
+        Censoring is estimated again in each.
     level
         The confidence level of the intervals.
     random_state
@@ -80,15 +82,14 @@ def score(
     subjects = None if groups is None else subject_codes(groups, outcome)
 
     index = None if source.table is None else source.table.breaks
-    only_at_times = index is not None and times is not None and np.isin(index, times).all()
     plan = make_plan(outcome, [outcome, train], metrics, times, grid)
-    if only_at_times:
+    if index is not None and times is not None and np.isin(index, times).all():
         plan = _without_whole_curves(plan, times, grid)
     needed = np.concatenate([plan.times, plan.grid])
     if len(needed) and (y_train is None or source.table is not None):
         source.first_row(needed.max())
 
-    scorer = Scorer(source, outcome, train, plan)
+    scorer = Scorer(source, outcome, plan, by_row=n_bootstrap > 0)
     scores = scorer.scores(n_subjects=None if subjects is None else subjects.max() + 1)
     table = score_table(scores, plan.n_causes)
     if n_bootstrap:
@@ -99,7 +100,7 @@ def score(
     return table
 
 
-def _without_whole_curves(plan: Plan, times: Any, grid: Any) -> Plan:
+def _without_whole_curves(plan: Plan, times: np.ndarray, grid: ArrayLike | None) -> Plan:
     """Fit `plan` to predictions that exist only at `times`."""
     if plan.optional:
         kept = tuple(name for name in plan.metrics if name not in OF_WHOLE_CURVES)
