@@ -1,21 +1,26 @@
 """DHA(net) and HarmonicCoxPH beside pycox's models, in CPU seconds.
 
-Run `OMP_NUM_THREADS=1 python benchmarks/dha_speed.py [cohorts_side_by_side] [epochs]`.
+Run `OMP_NUM_THREADS=1 python benchmarks/dha_speed.py [cohorts_side_by_side] [epochs] [own_parts]`.
 """
 
 import warnings
+from contextlib import nullcontext
 from functools import partial
+from unittest import mock
 
 import cohorts
 import numpy as np
 import pandas as pd
 import peers
+import torch
 import torchtuples as tt
 from measure import run_parts, seconds, timed
 from pycox.models import CoxPH
 from simulated import kkbox_like
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from pycox_dha import DHA, HarmonicCoxPH
+from pycox_dha._training.weights import WeightAverage
 from pycox_dha.nets import TwoTowerNet
 
 COHORTS = ["support", "flchain", "dataDIVAT1", "rhc", "support2", "metabric", "gbsg"]
@@ -87,6 +92,31 @@ def epochs() -> None:
         print(f"{name}: {100 * taken:.0f} ms an epoch")
 
 
+def own_parts() -> None:
+    """Time ten epochs of 20,000 rows with torch's dropout or weight average in place of ours."""
+    X, durations, events, _ = kkbox_like(20_000)
+
+    def torch_mask(shape: tuple[int, ...], p: float, like: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.dropout(like.new_ones(shape), p)
+
+    class TorchAverage(WeightAverage):
+        def __init__(self, module: torch.nn.Module) -> None:
+            super().__init__(module)
+            average = AveragedModel(module, multi_avg_fn=get_ema_multi_avg_fn(0.9))
+            self.update = partial(average.update_parameters, module)
+
+    for name, swap in {
+        "ours": nullcontext(),
+        "torch's dropout": mock.patch("pycox_dha._torch.layers.dropout_mask", torch_mask),
+        "torch's average": mock.patch("pycox_dha._training.trainer.WeightAverage", TorchAverage),
+    }.items():
+        with swap:
+            fit = partial(
+                DHA(TwoTowerNet(18)).fit, X, (durations, events), epochs=10, verbose=False
+            )
+            print(f"{name}: {seconds(fit, 5):.2f} s")
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    run_parts(cohorts_side_by_side, epochs)
+    run_parts(cohorts_side_by_side, epochs, own_parts)

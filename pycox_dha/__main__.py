@@ -185,7 +185,7 @@ def _hold_out(
     from pycox_dha.evaluation._fitting import fit_model
     from pycox_dha.evaluation._folds import make_splits
 
-    train, test = make_splits(outcome, subjects, 5, 1, args.seed)[0]
+    train, test = make_splits(X, outcome, subjects, 5, 1, args.seed)[0]
     groups, test_groups = (None, None) if subjects is None else (subjects[train], subjects[test])
     X_test, y_test, y_train = X.iloc[test], outcome.take(test), outcome.take(train)
     n_bootstrap = 200 if len(test) <= _MOST_BOOTSTRAP_ROWS else 0

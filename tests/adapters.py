@@ -24,7 +24,8 @@ def outcome_frame(durations, events, entry):
 class Adapter:
     is_dha = imputes = needs_full_rank = False
     scales = True
-    noise = 0.1  # the most that one net's mean survival differs between seeds, on 300 rows
+    has_net = True
+    noise = 0.05  # the most that mean survival moves when a net's training takes another course
 
     def __init__(self, n_columns=3, **options):
         self.model = self.build(n_columns, **options)
@@ -41,8 +42,10 @@ class Adapter:
 class Pycox(Adapter):
     scales = False
 
-    def fit(self, x, durations, events, entry=None):
-        self.model.fit(x, Target(durations, events, entry), verbose=False)
+    def fit(self, x, durations, events, entry=None, weights=None, frequency=None):
+        self.model.fit(
+            x, Target(durations, events, entry, weights), verbose=False, frequency=frequency
+        )
         return self
 
     def raw_survival(self, x, times, **options):
@@ -64,21 +67,19 @@ class PycoxCox(Pycox):
             net, torch.optim.Adam(net.parameters(), 0.01), random_state=0, **options
         )
 
-    def median(self, x):
-        curves = self.model.predict_surv_df(x)
-        return (curves <= 0.5).idxmax().where(curves.min() <= 0.5, np.inf)
-
 
 class Lifelines(Adapter):
-    needs_full_rank, noise = True, 1e-8
+    needs_full_rank, has_net, noise = True, False, 1e-8
 
     def build(self, n_columns, **options):
         return HarmonicCoxFitter(**options)
 
-    def fit(self, x, durations, events, entry=None):
+    def fit(self, x, durations, events, entry=None, weights=None, frequency=None):
         outcome = outcome_frame(durations, events, entry)
         df = x.assign(**{name: values.to_numpy() for name, values in outcome.items()})
-        self.model.fit(df, entry_col=None if entry is None else "entry")
+        given = {"entry": entry, "weights": weights, "frequency": frequency}
+        given = {role: np.ravel(values) for role, values in given.items() if values is not None}
+        self.model.fit(df.assign(**given), **{f"{role}_col": role for role in given})
         return self
 
     def raw_survival(self, x, times, **options):
@@ -88,8 +89,9 @@ class Lifelines(Adapter):
 class Estimator(Adapter):
     imputes = True
 
-    def fit(self, x, durations, events, entry=None):
-        self.model.fit(x, outcome_frame(durations, events, entry).set_axis(x.index))
+    def fit(self, x, durations, events, entry=None, weights=None, frequency=None):
+        y = outcome_frame(durations, events, entry).set_axis(x.index)
+        self.model.fit(x, y, weights, frequency=frequency)
         return self
 
     def raw_survival(self, x, times, **options):
@@ -104,7 +106,7 @@ class EstimatorDHA(Estimator):
 
 
 class EstimatorLinear(Estimator):
-    noise = 1e-8
+    has_net, noise = False, 1e-8
 
     def build(self, n_columns, **options):
         return HarmonicCoxSurvivalAnalysis(**options)

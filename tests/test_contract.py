@@ -10,7 +10,7 @@ import pytest
 import simulate
 import torch
 from adapters import ADAPTERS
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from lifelines import KaplanMeierFitter
 
@@ -86,20 +86,18 @@ def test_covariates_in_other_units_and_origins(kind, expected):
     )
 
 
-@settings(max_examples=2)
-@given(unit=st.floats(1e-3, 1e6).filter(lambda unit: unit != 1))
+@pytest.mark.parametrize("unit", [1 / 365.25, 7, 86_400])
 def test_the_time_unit_only_rescales_the_axis(kind, expected, unit):
     model = kind().fit(X, DURATIONS * unit, EVENTS)
     np.testing.assert_allclose(model.survival(X, np.multiply(TIMES, unit)), expected, atol=2e-3)
 
 
-@settings(max_examples=2)
-@given(seed=st.integers(1, 1000))
+@pytest.mark.parametrize("seed", range(3))
 def test_row_order_and_labels_do_not_matter(kind, expected, seed):
     order = np.random.default_rng(seed).permutation(len(X))
     x = X.iloc[order].set_axis(pd.Index(order % 7, name="ward"))
     survival = kind().fit(x, DURATIONS[order], EVENTS[order]).survival(x, TIMES)
-    assert np.abs(survival - expected[order]).mean() < kind.noise
+    np.testing.assert_allclose(survival, expected[order], atol=1e-4 if kind.has_net else 1e-8)
 
 
 @given(
@@ -137,6 +135,34 @@ def test_conditional_survival_is_a_ratio(fitted, expected):
     after = np.where(np.arange(len(X)) % 2, 2.0, 8.0)
     survival = fitted.survival(X, [4], conditional_after=after)
     np.testing.assert_allclose(survival[1::2, 0], expected[1::2, 1] / expected[1::2, 0], atol=1e-6)
+
+
+def test_every_model_answers_the_same_questions(fitted):
+    model, x, grid = fitted.model, X[:20], np.linspace(0, 12, 6001)
+    curves, horizons = fitted.survival(x, grid), np.linspace(1, 10, 20)
+    at = np.array([fitted.survival(x, horizon)[row, 0] for row, horizon in enumerate(horizons)])
+    np.testing.assert_allclose(model.predict_risk(x, horizons), 1 - at, atol=1e-6)
+    areas = np.trapezoid(curves, grid)
+    np.testing.assert_allclose(model.predict_restricted_mean(x, 12), areas, atol=2e-3)
+    medians = np.where(curves[:, -1] <= 0.5, grid[(curves <= 0.5).argmax(axis=1)], 12)
+    np.testing.assert_allclose(fitted.median(x).clip(max=12), medians, atol=2e-3)
+    with pytest.raises(ValueError, match="one for each row"):
+        model.predict_risk(x, [1, 2])
+
+
+def test_a_path_multiplies_the_survival_of_its_rows(fitted):
+    first, second = fitted.survival(X[:1], 4), fitted.survival(X[1:2], 5, conditional_after=4)
+    path = fitted.survival(X[:2], 9, entry=[0, 4], groups=["a", "a"])
+    np.testing.assert_allclose(path, first * second, atol=1e-6)
+
+
+def test_time_left_until_follow_up_ends_does_not_pass_for_remaining_lifetime(fitted):
+    with pytest.raises(ValueError, match="`horizon`"):
+        fitted.model.predict_restricted_mean(X, conditional_after=20)
+    ahead = fitted.model.predict_restricted_mean(X, 3, conditional_after=4)
+    grid = np.linspace(0, 3, 1501)
+    area = np.trapezoid(fitted.survival(X, grid, conditional_after=4), grid)
+    np.testing.assert_allclose(ahead, area, atol=2e-3)
 
 
 def test_a_time_past_the_follow_up_warns_with_the_rule(fitted, expected):

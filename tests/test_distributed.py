@@ -17,12 +17,27 @@ X, TARGET = simulate.exponential(2001)
 TEST = simulate.exponential(2000, 1)
 
 
+class Skipping(torch.nn.Module):
+    """Leaves out a layer at random, and so in one process and not the other."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.block = torch.nn.Linear(3, 4), torch.nn.Linear(4, 4)
+
+    def forward(self, x):
+        hidden = self.linear(x)
+        return (
+            hidden if self.training and torch.rand(()) < 0.5 else hidden + self.block(hidden) / 10
+        )
+
+
 def train(case, rank=None):
     tower = tt.practical.MLPVanilla(3, [8], 1, batch_norm=True, dropout=0.1)
     tower.unused = torch.nn.Linear(1, 1)
     model = {
         "arrays": lambda: DHA(TwoTowerNet(3), random_state=0),
         "uneven": lambda: DHA(tower, gamma=3),
+        "skipping": lambda: DHA(Skipping(), gamma="auto"),
         "cox": lambda: HarmonicCoxPH(tower),
         "cox_streams": lambda: HarmonicCoxPH(tower),
     }[case]()
@@ -43,7 +58,7 @@ def train(case, rank=None):
     }
 
 
-CASES = ["arrays", "uneven", "cox", "cox_streams"]
+CASES = ["arrays", "uneven", "skipping", "cox", "cox_streams"]
 
 
 @pytest.fixture(scope="module")

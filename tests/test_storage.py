@@ -1,3 +1,4 @@
+import copy
 import json
 import os
 import pickle
@@ -144,7 +145,98 @@ def test_a_new_process_predicts_bit_for_bit_the_same(saved, tmp_path):
 def test_files_of_format_1_still_open():
     expected = json.loads((FORMAT_1 / "predictions.json").read_text())
     for name, values in reloaded_predictions(FORMAT_1).items():
-        np.testing.assert_allclose(values, expected[name], atol=1e-5, err_msg=name)
+        np.testing.assert_allclose(values, expected[name], atol=1e-6, err_msg=name)
+
+
+@pytest.mark.parametrize("name", ["two_towers", "own_cox"])
+def test_torch_files_of_format_1_still_open(name):
+    expected = json.loads((FORMAT_1 / "torch_predictions.json").read_text())[name]
+    model = (
+        DHA(TwoTowerNet(3, 4, time_width=2)) if name == "two_towers" else HarmonicCoxPH(own_net())
+    )
+    model.load_model_weights(FORMAT_1 / f"{name}_weights.pt")
+    for loaded in (model, type(model)(FORMAT_1 / f"{name}_net.pt")):
+        np.testing.assert_allclose(predictions(name, loaded), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_of_format_1_saves_again_whole(name, tmp_path):
+    def net():
+        return own_net() if "own" in name else None
+
+    save(old := load(FORMAT_1 / f"{name}.dha", net()), tmp_path / "model.dha")
+    new = load(tmp_path / "model.dha", net())
+    np.testing.assert_array_equal(predictions(name, new), predictions(name, old))
+    assert new.gamma_ == old.gamma_ == old.gamma
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_any_changed_byte_is_refused(saved, name, tmp_path):
+    content, path = (saved[0] / f"{name}.dha").read_bytes(), tmp_path / "model.dha"
+    for position in np.linspace(0, len(content) - 1, 40).astype(int):
+        path.write_bytes(
+            content[:position] + bytes([content[position] ^ 1]) + content[position + 1 :]
+        )
+        with pytest.raises(ValueError, match=r"damaged|Upgrade"):
+            load(path, own_net() if "own" in name else None)
+
+
+@pytest.mark.parametrize("kind", ["net", "model_weights"])
+def test_a_changed_weight_in_a_torch_file_is_refused(saved, kind, tmp_path):
+    model, path = saved[1]["two_towers"], tmp_path / "model.pt"
+    getattr(model, f"save_{kind}")(path)
+    weights = model.net.first.weight.detach().cpu().numpy().tobytes()
+    path.write_bytes(path.read_bytes().replace(weights, bytes(len(weights))))
+    with pytest.raises(ValueError, match="damaged"):
+        getattr(DHA(TwoTowerNet(3, 4)), f"load_{kind}")(path)
+
+
+@pytest.mark.parametrize("name", ["two_towers", "own_cox"])
+@pytest.mark.parametrize("kind", ["net", "model_weights"])
+def test_a_failed_torch_write_leaves_the_earlier_file(saved, name, kind, tmp_path, monkeypatch):
+    def fill_the_disk(_, file):
+        file.write(b"half")
+        raise OSError
+
+    write, path = getattr(saved[1][name], f"save_{kind}"), tmp_path / "model.pt"
+    write(path)
+    before = path.read_bytes()
+    monkeypatch.setattr(torch, "save", fill_the_disk)
+    with pytest.raises(OSError):  # noqa: PT011
+        write(path)
+    assert (path.read_bytes(), list(tmp_path.iterdir())) == (before, [path])
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("two_towers", '"width": 4', '"width": 10000000'),
+        ("two_towers", '"in_features": 3', '"in_features": 100000000000000'),
+        ("concat", '"depth": 2', '"depth": 1000000000000'),
+        ("sequence", '"width": 4', '"width": 10000000'),
+        ("dha_estimator", '"n_members": 5', '"n_members": 100000000000'),
+        ("deep_estimator", '"widths": [4, 3]', '"widths": [10000000, 10000000]'),
+    ],
+)
+def test_sizes_in_a_header_are_checked_before_anything_is_built(name, old, new, tmp_path):
+    def enlarge(header):
+        assert old in json.dumps(header)
+        header.update(json.loads(json.dumps(header).replace(old, new)))
+
+    (path := tmp_path / "model.dha").write_bytes((FORMAT_1 / f"{name}.dha").read_bytes())
+    rewrite(path, enlarge)
+    with pytest.raises(ValueError, match="larger net than its weights"):
+        load(path)
+
+
+@pytest.mark.parametrize("name", ["dha_estimator", "linear_estimator", "deep_estimator"])
+def test_a_file_from_a_gpu_loads_anywhere(saved, name, tmp_path):
+    (old := tmp_path / "old.dha").write_bytes((FORMAT_1 / f"{name}.dha").read_bytes())
+    rewrite(old, lambda h: h["state"]["dict"]["parameters"]["dict"].update(device="cuda:7"))
+    save(copy.deepcopy(saved[1][name]).set_params(device="cuda:7"), new := tmp_path / "new.dha")
+    for path in (old, new):
+        assert np.isfinite(predictions(name, load(path))).all()
+        assert load(path, device="cpu").device == "cpu"
 
 
 def test_settings_and_labels_come_back(saved):

@@ -107,10 +107,16 @@ class Outcome:
         return np.where(self.events > 0, self.upper, self.durations)
 
     def as_columns(self) -> dict[str, np.ndarray]:
-        """Return the outcome as a user would give it, without the subjects."""
+        """Return the columns of a table of this outcome, without the subjects."""
         names = _TIMES if self.upper is None else _BOUNDS
         columns = {column: getattr(self, field) for column, field in names.items()}
         return {column: values for column, values in columns.items() if values is not None}
+
+    def as_given(self) -> Target | pd.DataFrame:
+        """Return the outcome in a public form: a `Target`, or with intervals a table."""
+        if self.upper is None:
+            return Target(self.durations, self.events, self.entry, self.weights)
+        return pd.DataFrame(self.as_columns())
 
     @classmethod
     def join(cls, parts: list[Self]) -> Self:

@@ -66,17 +66,13 @@ def arrange(
     Copies become one row with their total weight. Start-stop rows without ids get subjects, if
     they are `to_split`. `covariates` holds arrays of shape (n, ...).
     """
-    keys = fingerprints(covariates)
-    order = _own_order(keys, outcome)
-    keys, outcome = keys[order], outcome.take(order)
-    if (cells := _copies(keys, outcome)) is not None:
-        first = np.unique(cells, return_index=True)[1]
-        weights = np.bincount(cells, outcome.weights_or_one)
-        order, keys, outcome = order[first], keys[first], outcome.take(first)
-        outcome = replace(outcome, weights=weights)
-    if to_split and outcome.subjects is None and outcome.entry is not None:
-        outcome = replace(outcome, subjects=_histories(covariates, order, keys, outcome))
-    return order, outcome
+    return _arranged(covariates, outcome, to_split)[:2]
+
+
+def likely_subjects(covariates: Sequence[np.ndarray], outcome: Outcome) -> np.ndarray:
+    """Number the rows, shape (n,), so that what `arrange` takes as one person shares a number."""
+    _, arranged, became = _arranged(covariates, outcome, True)
+    return pd.factorize(became if arranged.subjects is None else arranged.subjects[became])[0]
 
 
 def assign_folds(outcome: Outcome, n_folds: int, seed: int) -> np.ndarray:
@@ -111,6 +107,25 @@ def fingerprints(covariates: Sequence[np.ndarray]) -> np.ndarray:
     return keys
 
 
+def _arranged(
+    covariates: Sequence[np.ndarray], outcome: Outcome, to_split: bool
+) -> tuple[np.ndarray, Outcome, np.ndarray]:
+    """Return `arrange`, and the arranged row that each given one became."""
+    keys, became = fingerprints(covariates), np.empty(len(outcome), np.int64)
+    order = _own_order(keys, outcome)
+    keys, outcome = keys[order], outcome.take(order)
+    cells, outcome = _copies(keys, outcome)
+    became[order] = np.arange(len(order)) if cells is None else cells
+    if cells is not None:
+        first = np.unique(cells, return_index=True)[1]
+        weights = np.bincount(cells, outcome.weights_or_one)
+        order, keys = order[first], keys[first]
+        outcome = replace(outcome.take(first), weights=weights)
+    if to_split and outcome.subjects is None and outcome.entry is not None:
+        outcome = replace(outcome, subjects=_histories(covariates, order, keys, outcome))
+    return order, outcome, became
+
+
 def _own_order(keys: np.ndarray, outcome: Outcome) -> np.ndarray:
     """Order the rows by time, and equal times by all else, whatever order they came in."""
     parts = [keys, outcome.events, outcome.entry, outcome.weights, outcome.exits]
@@ -124,15 +139,15 @@ def _own_order(keys: np.ndarray, outcome: Outcome) -> np.ndarray:
     return np.argsort(position)
 
 
-def _copies(keys: np.ndarray, outcome: Outcome) -> np.ndarray | None:
-    """Give the copies of a row one number, counted in order, or return None if there are none.
+def _copies(keys: np.ndarray, outcome: Outcome) -> tuple[np.ndarray | None, Outcome]:
+    """Give the copies of a row one number, or None if there are none, and of a subject one id.
 
     Think of a table with a line for each covariate pattern, a column for each outcome, and D
     cells filled. A cell whose line and column fill ``a`` and ``b`` would be hit about
     ``(a - 1) b / D`` times by other people. Where that is small, identical subjects are copies.
     """
     if pd.Index(keys).is_unique:
-        return None
+        return None, outcome
     subjects = np.arange(len(keys)) if outcome.subjects is None else outcome.subjects
     rows, times = _hash(keys, outcome), _hash(np.zeros(len(keys)), outcome)
     first_rows = np.unique(subjects, return_index=True)[1]
@@ -151,10 +166,12 @@ def _copies(keys: np.ndarray, outcome: Outcome) -> np.ndarray | None:
     crowded |= (size > len(cell) / 50) & (size > 20) & ((a[line] > 1) | (len(a) < 30))
     copied = ((size > 1) & ~crowded)[cell][subjects]
     if not copied.any():
-        return None
-    return pd.factorize(
-        np.where(copied, rows + cell[subjects].astype("u8"), ~np.arange(len(keys), dtype="u8"))
-    )[0]
+        return None, outcome
+    subjects = np.where(copied, first[cell][subjects], subjects)
+    if outcome.subjects is not None:
+        outcome = replace(outcome, subjects=subjects)
+    own = np.arange(len(keys), dtype=np.uint64)
+    return pd.factorize(np.where(copied, rows + subjects.astype(np.uint64), own))[0], outcome
 
 
 def _hash(keys: np.ndarray, outcome: Outcome) -> np.ndarray:
@@ -221,7 +238,7 @@ def _nearest(
     for column in z.T:  # one that has many values, and keeps them from row to row, names a person
         kept = pd.Index(starts[probe] + np.pi * column[probe])
         if kept.isin(stops[ending] + np.pi * column[ending]).mean() > 0.9:
-            column *= min(len(pd.unique(column)) / 10, 1000) + 1
+            column *= min(len(pd.unique(column)) / 10, 100) ** 3 + 1
     for i in np.flatnonzero(sizes > 1):
         old, new = ending[a[i] : b[i]], starting[c[i] : d[i]]
         back, forth = _closest(z[new], z[old]), _closest(z[old], z[new])

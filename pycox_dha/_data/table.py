@@ -372,7 +372,12 @@ def refuse_outcome_columns(frame: pd.DataFrame, outcome: Outcome) -> None:
     """Refuse a table from which the outcome was not dropped."""
     if len(frame) < 50:  # in so few rows a covariate can match by chance
         return
-    for what, values in (("durations", outcome.durations), ("events", outcome.events)):
+    bounds = {} if outcome.upper is None else {"upper bounds": outcome.upper}
+    for what, values in {
+        "durations": outcome.durations,
+        "events": outcome.events,
+        **bounds,
+    }.items():
         varied = len(values) - np.count_nonzero(values == values[0]) >= 5
         matches = (frame.iloc[:1] == values[0]).to_numpy(bool, na_value=False)
         for name, column in frame.iloc[:, np.flatnonzero(matches)].items():

@@ -15,6 +15,7 @@ from pycox_dha._data.outcome import Outcome
 from pycox_dha._data.table import TableEncoder
 from pycox_dha._estimators._base import Seed, SurvivalEstimator
 from pycox_dha._maths.breslow import Baseline
+from pycox_dha._maths.weights import Gamma
 
 
 class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
@@ -26,7 +27,8 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
         The width of each hidden layer. With none, the model is `HarmonicCoxFitter`'s, and
         otherwise `HarmonicCoxPH`'s, which does not take delayed entry.
     gamma, eps
-        The reweighting. ``gamma=1`` is none.
+        The reweighting. ``gamma=1`` is none, and ``"auto"`` is up to 10, as far as the events
+        support it.
     penalizer
         The linear model's ridge penalty, as in lifelines. The default, ``0.01 / n``, only keeps
         repeated columns and levels without events solvable.
@@ -37,6 +39,8 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
     ----------
     coef_ : Series
         The linear model's log hazard ratios, per unit of each column of `X`.
+    gamma_ : float
+        The strength of reweighting that was used.
     unique_times_ : shape (t,)
         The default times of predictions.
     """
@@ -45,7 +49,7 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
         self,
         hidden_layers: Sequence[int] = (),
         *,
-        gamma: float = 10.0,
+        gamma: Gamma = "auto",
         eps: float = 0.5,
         penalizer: float | None = None,
         device: str | None = None,
@@ -60,6 +64,7 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
 
     model_: Any  # the linear model's coefficients on the encoded columns, or a HarmonicCoxPH
     baseline_: Baseline
+    gamma_: float
 
     @property
     def unique_times_(self) -> np.ndarray:
@@ -93,12 +98,11 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
                 )
             from pycox_dha._pycox.cox_ph import HarmonicCoxPH
 
-            net = _deep_net(matrix.shape[1], self.hidden_layers, seed := self._seed())
-            net[0].adapt(matrix)
+            net = _deep_net(matrix.shape[1], self.hidden_layers, seed := self._seed(), matrix)
             options = {name: getattr(self, name) for name in ("gamma", "eps", "device")}
             model = HarmonicCoxPH(net, distributed=False, random_state=seed, **options)
             model.fit(matrix, outcome, verbose=False, groups=outcome.subjects)
-            return {"model_": model, "baseline_": model._objective.baseline}
+            return {"model_": model, "baseline_": model._objective.baseline, "gamma_": model.gamma_}
         coefficients, baseline = self._linear(matrix, outcome)
         return {"model_": coefficients, "baseline_": baseline}
 
@@ -157,22 +161,26 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
             build = partial(_deep_net, n_columns, widths, 0)
             net = build_for(state["model"]["weights"], build, len(widths))
             self.model_ = HarmonicCoxPH._from_file(state["model"], self.device, net)
-            self.baseline_ = self.model_._objective.baseline
+            self.baseline_, self.gamma_ = self.model_._objective.baseline, self.model_.gamma_
 
 
-def _deep_net(in_features: int, hidden_layers: Sequence[int], seed: int) -> Any:
+def _deep_net(
+    in_features: int, hidden_layers: Sequence[int], seed: int, rows: np.ndarray | None = None
+) -> Any:
     import torch
     from torch import nn
 
     from pycox_dha._torch.layers import Features, SubjectDropout
-    from pycox_dha._torch.modes import seeded
+    from pycox_dha._torch.modes import training
 
     sizes = [
         in_features,
         *(check_count(w, "Each of hidden_layers") for w in np.ravel(hidden_layers)),
     ]
-    with seeded(seed, torch.device("cpu")):
-        layers: list[nn.Module] = [Features(in_features, 1)]
+    with training(seed, torch.device("cpu")):
+        layers: list[nn.Module] = [features := Features(in_features, 1)]
+        if rows is not None:
+            features.adapt(rows)
         for size, following in itertools.pairwise(sizes):
             layers += [nn.Linear(size, following), nn.SiLU(), SubjectDropout(0.1)]
         return nn.Sequential(*layers, nn.Linear(sizes[-1], 1, bias=False))

@@ -160,7 +160,7 @@ class CoxObjective(Objective):
 
 
 def _through_cohort(outcome: Outcome, scores: np.ndarray) -> Baseline:
-    """Return the baseline ``H`` for which ``mean(exp(-H exp(scores)))`` is the cohort's survival."""
+    """Return the ``H`` for which ``mean(exp(-H exp(scores)))`` is the cohort's survival."""
     cohort = Baseline.fit(outcome, np.zeros(len(outcome)), outcome.weights)
     scores = np.quantile(scores, np.linspace(0.002, 0.998, 250))
     logs = np.linspace(-scores[-1] - 16, -scores[0] + 4, 2000)

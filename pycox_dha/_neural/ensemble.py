@@ -33,6 +33,7 @@ _LASSO = 0.3  # the additive expert's group penalty, per square root of the numb
 _BLEND_PRIOR = 30.0  # precision of the pull towards equal shares
 
 
+@torch.inference_mode(False)
 def sized_net(matrix: np.ndarray, outcome: Outcome, n_causes: int, seed: int) -> BlendNet:
     """Return an untrained net that suits these rows."""
     n_rows, n_columns = matrix.shape
@@ -54,6 +55,7 @@ def sized_net(matrix: np.ndarray, outcome: Outcome, n_causes: int, seed: int) ->
     return net
 
 
+@torch.inference_mode(False)
 def fit_blend(
     objective: HazardObjective, matrix: np.ndarray, outcome: Outcome, seed: int, verbose: bool
 ) -> None:

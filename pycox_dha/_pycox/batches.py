@@ -67,7 +67,7 @@ def loader(
     if not isinstance(target, pd.DataFrame | Mapping) or not {"duration", "lower"} & {*target}:
         return tt.make_dataloader(plain(data), batch_size, shuffle, num_workers, **options)
     columns = plain((data[0], tuple(target[name] for name in target)))
-    options["make_dataset"] = lambda tensors: _Named([*target], *tensors)
+    options["make_dataset"] = lambda *tensors: _Named([*target], *tensors)
     return tt.make_dataloader(columns, batch_size, shuffle, num_workers, **options)
 
 

@@ -132,6 +132,8 @@ class SubjectDropout(nn.Module):
 
 def dropout_mask(shape: tuple[int, ...], p: float, like: Tensor) -> Tensor:
     """Return a mask with mean 1, of which a share `p`, rounded to 1/256, is zero."""
+    if torch.compiler.is_compiling():  # which cannot trace the faster way
+        return nn.functional.dropout(like.new_ones(shape), p)
     # Eight mask entries a draw: torch's own dropout costs as much as the rest of a small layer.
     size, dropped = torch.Size(shape).numel(), min(round(256 * p), 255)
     words = torch.empty(-(-size // 8), dtype=torch.int64, device=like.device).random_(

@@ -146,6 +146,7 @@ class Objective:
         """Where the net is, which a user's own loop may have changed."""
         return next((p.device for p in self.module.parameters()), self._device)
 
+    @torch.inference_mode(False)
     def move(self, device: torch.device) -> None:
         """Put everything that is trained on `device`."""
         self._device = device

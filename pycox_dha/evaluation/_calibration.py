@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 from pycox_dha._data.checks import as_times, check_count
 from pycox_dha.evaluation._hosts import Model, Rows, check_same_rows
 from pycox_dha.evaluation._marginal import observed_risk
-from pycox_dha.evaluation._plan import scored_outcome
+from pycox_dha.evaluation._plan import likelihood_only, scored_outcome
 from pycox_dha.evaluation._predictions import Predictions, check_causes
 from pycox_dha.evaluation._summary import check_level
 
@@ -50,9 +50,9 @@ def calibration(
     times = None if times is None else as_times(times)
     source = Predictions(model, X, y, times)
     outcome = scored_outcome(y, source.n_rows)
-    if outcome.entry is not None:
+    if special := likelihood_only(outcome):
         raise ValueError(
-            "Calibration is not valid with delayed entry or start-stop rows. Use `score`, which "
+            f"Calibration is not valid with {special}. Use `score`, which "
             "gives the held-out log-likelihood."
         )
     times = np.unique(np.median(outcome.durations[outcome.events > 0]) if times is None else times)

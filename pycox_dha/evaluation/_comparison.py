@@ -189,7 +189,7 @@ def _prepare(
     if isinstance(table := as_pandas(X), pd.DataFrame):
         refuse_outcome_columns(table, outcome)
     subjects = None if groups is None else subject_codes(groups, outcome)
-    splits = make_splits(outcome, subjects, cv, n_repeats, seed)
+    splits = make_splits(X, outcome, subjects, cv, n_repeats, seed)
     parts = [outcome.take(rows) for split in splits for rows in split]
     plan = make_plan(outcome, parts, metrics, times, grid)
     for name, model in models.items():

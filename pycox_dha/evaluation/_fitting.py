@@ -9,7 +9,7 @@ from pandas.api.types import is_list_like
 from sklearn.base import clone
 
 from pycox_dha._data.checks import as_pandas, select_columns
-from pycox_dha._data.outcome import Outcome, Target
+from pycox_dha._data.outcome import Outcome
 from pycox_dha._data.table import TableEncoder
 from pycox_dha._maths.risk_sets import RiskSets
 from pycox_dha.evaluation._hosts import (
@@ -22,7 +22,7 @@ from pycox_dha.evaluation._hosts import (
     comes_from,
 )
 from pycox_dha.evaluation._metrics import no_likelihood
-from pycox_dha.evaluation._plan import Plan
+from pycox_dha.evaluation._plan import Plan, likelihood_only
 
 
 def check_model(name: Hashable, model: Model, plan: Plan) -> None:
@@ -85,13 +85,17 @@ def fit_model(
     ]
     model.set_params(**dict.fromkeys(unseeded, seed))
     inner = _innermost(model)
-    if outcome.entry is None and outcome.events.max() <= 1 and not comes_from(inner, "hazardous"):
+    if (
+        not likelihood_only(outcome)
+        and outcome.events.max() <= 1
+        and not comes_from(inner, "hazardous")
+    ):
         y = np.empty(len(outcome), dtype=[("event", bool), ("time", float)])
         y["event"], y["time"] = outcome.events, outcome.durations
     else:
-        entry = {} if outcome.entry is None else {"entry": outcome.entry}
-        columns = {"event": outcome.events, "duration": outcome.durations, **entry}
-        y = pd.DataFrame(columns, index=X.index if isinstance(X, pd.DataFrame) else None)
+        y = pd.DataFrame(
+            outcome.as_columns(), index=X.index if isinstance(X, pd.DataFrame) else None
+        )
     options = {} if groups is None else dict.fromkeys(_group_keywords(model), groups)
     if _takes_raw_rows(model):
         model.fit(X, y, **options)
@@ -176,9 +180,9 @@ def _fit_function(
     x = encode(X)
     # These are the types that pycox's models and label transforms train on.
     events = outcome.events.astype(np.float32) if outcome.events.max() <= 1 else outcome.events
-    labels: tuple[object, ...] = (outcome.durations.astype(np.float32), events)
-    if outcome.entry is not None:
-        labels = Target(outcome.durations, outcome.events, outcome.entry)
+    labels: object = (outcome.durations.astype(np.float32), events)
+    if likelihood_only(outcome):
+        labels = outcome.as_given()
     options = {"groups": groups} if groups is not None and accepts(fit, "groups") else {}
     model = fit(x, labels, **options)
     if not hasattr(model, "predict_surv_df") and not hasattr(model, "fit"):

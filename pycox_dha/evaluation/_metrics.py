@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from pycox_dha._data.checks import ExtrapolationWarning, as_numbers, refuse_rows
-from pycox_dha._data.outcome import Outcome, Target
+from pycox_dha._data.outcome import Outcome
 from pycox_dha._maths.concordance import (
     TIED_RISK,
     Pairs,
@@ -58,8 +58,7 @@ class Scorer:
             # Some test row usually outlasts the training rows. Its pairs and likelihood count.
             warnings.simplefilter("ignore", ExtrapolationWarning)
             if "log_likelihood" in self.metrics:
-                y = Target(outcome.durations, outcome.events, outcome.entry)
-                values = source.model.log_likelihood(source.X, y)
+                values = source.model.log_likelihood(source.X, outcome.as_given())
                 self._likelihood = as_numbers(values, "The log-likelihood").astype(float).ravel()
                 broken = np.isnan(self._likelihood)
                 refuse_rows(
@@ -141,7 +140,8 @@ def no_likelihood(subject: str) -> ValueError:
     """Return the error for a model that cannot give the held-out likelihood."""
     return ValueError(
         f"{subject} has no `log_likelihood` method. Only a model with a density, such as DHA, has "
-        "a held-out likelihood, and no other metric is valid with delayed entry or start-stop rows."
+        "a held-out likelihood, and no other metric is valid with delayed entry, start-stop rows "
+        "or intervals."
     )
 
 

@@ -40,10 +40,17 @@ class Plan(NamedTuple):
 
 def scored_outcome(y: object, n_rows: int | None = None, need_events: bool = True) -> Outcome:
     """Validate an outcome to be scored, with any number of causes."""
-    outcome = as_outcome(y, n_causes=None, n_rows=n_rows, need_events=need_events)
+    outcome = as_outcome(y, n_causes=None, n_rows=n_rows, need_events=need_events, intervals=True)
     if outcome.weights is not None:
         raise ValueError("The metrics take no sample weights. Leave `weights` out of the target.")
     return outcome
+
+
+def likelihood_only(outcome: Outcome) -> str | None:
+    """Name what the outcome has that only the likelihood can score, if it has any such thing."""
+    if outcome.upper is not None:
+        return "interval censoring ('lower' and 'upper')"
+    return None if outcome.entry is None else "delayed entry or start-stop rows"
 
 
 def make_plan(
@@ -55,15 +62,14 @@ def make_plan(
 ) -> Plan:
     """Plan the scores of `outcome`, at times that each of the training and test `parts` reaches."""
     n_causes = max(int(part.events.max()) for part in parts)
-    has_entry = outcome.entry is not None
-    valid = ("log_likelihood",) if has_entry else _BY_CAUSE if n_causes > 1 else METRICS
+    special = likelihood_only(outcome)
+    valid = ("log_likelihood",) if special else _BY_CAUSE if n_causes > 1 else METRICS
     names = valid if metrics is None else _metric_names(metrics)
     refused = [name for name in names if name not in valid]
     if refused:
         kind = (
-            "delayed entry or start-stop rows"
-            if has_entry
-            else f"competing risks. The events are coded up to {n_causes}; if 1 means censored "
+            special
+            or f"competing risks. The events are coded up to {n_causes}; if 1 means censored "
             "and 2 the event, as in R, subtract 1"
         )
         raise ValueError(f"{listed(refused)} is not valid with {kind}. Use {listed(valid)}.")
