@@ -1,19 +1,22 @@
 """Check HarmonicCoxFitter's intervals, its convergence, and what it gains at low risk.
 
-Run `python benchmarks/fitter_validity.py [coverage] [convergence] [low_risk]`.
+Run `python benchmarks/fitter_validity.py [PART ...]`. The parts are coverage, few_events,
+risk_error, coarse_times, convergence and low_risk.
 """
 
-import sys
+import itertools
 import warnings
 from collections.abc import Iterator
 
 import cohorts
 import numpy as np
 import pandas as pd
-from lifelines import CoxPHFitter
+from lifelines import CoxPHFitter, KaplanMeierFitter
 from lifelines import datasets as lifelines_data
 from lifelines.exceptions import ConvergenceError
 from lifelines.utils import concordance_index
+from measure import run_parts
+from scipy import optimize
 from sksurv import datasets as sksurv_data
 
 from pycox_dha import HarmonicCoxFitter
@@ -62,6 +65,74 @@ def coverage(n_cohorts: int = 1000) -> None:
             lower, upper = model.confidence_intervals_.to_numpy().T
             covered.append((lower < TRUTH) & (upper > TRUTH))
         print(f"  {design}: {np.round(100 * np.mean(covered, axis=0), 1)}")
+
+
+def true_cox(
+    rng: np.random.Generator, n: int, truth: np.ndarray, n_events: int
+) -> tuple[pd.DataFrame, float]:
+    """Draw `n` rows, censored uniformly up to 2, and the base rate that gives about `n_events`."""
+    scores = np.linalg.norm(truth) * np.random.default_rng(0).normal(size=5000)
+
+    def surplus(log_rate: float) -> float:
+        most = 2 * np.exp(log_rate + scores)
+        return n * np.mean(1 + np.expm1(-most) / most) - n_events
+
+    rate = np.exp(optimize.brentq(surplus, -20, 10, xtol=1e-3))
+    x = rng.normal(size=(n, len(truth)))
+    times, exits = rng.exponential(size=n) / (rate * np.exp(x @ truth)), rng.uniform(0, 2, n)
+    return pd.DataFrame(x).assign(duration=np.minimum(times, exits), event=times <= exits), rate
+
+
+def few_events(n_cohorts: int = 400) -> None:
+    print(f"A true coefficient of 1 beside null ones, n=2,000, {n_cohorts} cohorts")
+    print("  columns, events: mean, its coverage, all columns' coverage, mean gamma_, share at 10")
+    for p, n_events in itertools.product((3, 8), (15, 30, 60, 100, 200, 400)):
+        rng, truth, rows = np.random.default_rng(n_events), np.eye(p)[0], []
+        for _ in range(n_cohorts):
+            model = HarmonicCoxFitter().fit(true_cox(rng, 2000, truth, n_events)[0])
+            lower, upper = model.confidence_intervals_.to_numpy().T
+            covered, gamma = (lower < truth) & (truth < upper), model.gamma_
+            rows.append([model.params_[0], covered[0], covered.mean(), gamma, gamma == 10])
+        print(f"  {p}, {n_events}: {np.mean(rows, axis=0).round(3)}")
+
+
+def risk_error(n_cohorts: int = 100) -> None:
+    print(f"RMSE of risk by time 1 over plain Cox's, in fifths of true risk, {n_cohorts} cohorts")
+    sizes = ((2000, 30), (2000, 120), (2000, 400), (2000, 1200))
+    for spread, p, (n, n_events) in itertools.product((0.8, 1.2, 1.8, 3.2), (1, 3, 8), sizes):
+        rng, squares, notes = np.random.default_rng(p), np.zeros((2, 5)), []
+        truth = np.full(p, spread / np.sqrt(p))
+        new = rng.normal(size=(1000, p))
+        new = new[np.argsort(new @ truth)]
+        for _ in range(n_cohorts):
+            df, rate = true_cox(rng, n, truth, n_events)
+            model, risk = HarmonicCoxFitter().fit(df), -np.expm1(-rate * np.exp(new @ truth))
+            errors = [m.predict_risk(new, 1) - risk for m in (model, model.unweighted_)]
+            squares += np.square(errors).reshape(2, 5, -1).mean(axis=2)
+            notes.append([model.unweighted_.concordance_index_, model.gamma_])
+        (c, gamma), ratios = np.mean(notes, axis=0), np.sqrt(squares[0] / squares[1])
+        print(f"  C {c:.2f}, {p} columns, {n_events} events, gamma_ {gamma:.1f}: {ratios.round(2)}")
+
+
+def coarse_times(n: int = 20_000) -> None:
+    print(f"Five recorded times, n={n:,}: mean survival's largest gap from Kaplan-Meier, and")
+    print("the mean error of each row's survival at the first time")
+    for spread, rate in itertools.product((0.5, 1, 2), (0.2, 0.7, 1.5)):
+        rng = np.random.default_rng(0)
+        x = rng.normal(size=n)
+        hazard = rate * np.exp(spread * x)
+        times = np.ceil(rng.exponential(size=n) / hazard)
+        df = pd.DataFrame({"x": x, "duration": times.clip(0, 5), "event": times <= 5})
+        model, results = HarmonicCoxFitter().fit(df), []
+        marginal = KaplanMeierFitter().fit(df["duration"], df["event"]).predict(model.timeline)
+        for m in (model, model.unweighted_):
+            curves = m.predict_survival_function(df)
+            gap = (curves.mean(axis=1) - marginal).abs().max()
+            results.append(f"{gap:.3f}, {(curves.iloc[0] - np.exp(-hazard)).abs().mean():.3f}")
+        print(
+            f"  coefficient {spread}, {np.mean(times == 1):.0%} die at once: "
+            f"default {results[0]}; gamma=1 {results[1]}"
+        )
 
 
 def tuning_sets() -> Iterator[tuple[str, pd.DataFrame]]:
@@ -126,7 +197,8 @@ def convergence() -> None:
             str(caught[0].message).split(", as")[0] if caught else f"moved {moved(model, df):.0e}"
         )
         size = model.effective_sample_size_ / len(df)
-        print(f"{len(model.convergence_history_)} iterations, effective size {size:.0%}, {check}")
+        print(f"{len(model.convergence_history_)} iterations, ", end="")
+        print(f"gamma_ {model.gamma_:.3g}, effective size {size:.0%}, {check}")
 
 
 def two_group_cohort(n: int, rng: np.random.Generator) -> pd.DataFrame:
@@ -138,29 +210,30 @@ def two_group_cohort(n: int, rng: np.random.Generator) -> pd.DataFrame:
     )
 
 
-def low_risk(n_seeds: int = 10) -> None:
-    scores = np.empty((n_seeds, 2, 2))
+def low_risk(n_seeds: int = 10, n: int = 10_000) -> None:
+    scores, squares = np.empty((2, n_seeds, 2, 2))
     for seed in range(n_seeds):
         rng = np.random.default_rng(seed)
         model, test = (
-            HarmonicCoxFitter().fit(two_group_cohort(10_000, rng)),
+            HarmonicCoxFitter().fit(two_group_cohort(n, rng)),
             two_group_cohort(20_000, rng),
         )
         for z, rows in test.groupby("z"):
-            scores[seed, int(z)] = [
-                concordance_index(rows["duration"], -m.predict_partial_hazard(rows), rows["event"])
-                for m in (model.unweighted_, model)
-            ]
-    print(f"Held-out C without and with reweighting, n=10,000, {n_seeds} seeds")
-    for group, (before, after) in zip(("low", "high"), scores.transpose(1, 2, 0), strict=True):
+            risk = -np.expm1(-0.05 * np.exp(4 * z + rows["x1" if z else "x2"]))
+            for i, m in enumerate((model.unweighted_, model)):
+                ranks = -m.predict_partial_hazard(rows)
+                scores[seed, int(z), i] = concordance_index(rows["duration"], ranks, rows["event"])
+                squares[seed, int(z), i] = np.mean((m.predict_risk(rows, 1) - risk) ** 2)
+    print(f"Held-out C and RMSE of risk without and with reweighting, n={n:,}, {n_seeds} seeds")
+    for z, group in enumerate(("low", "high")):
+        (before, after), errors = scores[:, z].T, np.sqrt(squares[:, z].mean(axis=0))
         change = after - before
         print(
-            f"  {group} risk: {before.mean():.3f} to {after.mean():.3f}, "
-            f"change from {change.min():+.3f} to {change.max():+.3f}"
+            f"  {group} risk: C {before.mean():.3f} to {after.mean():.3f}, "
+            f"change from {change.min():+.3f} to {change.max():+.3f}; "
+            f"RMSE {errors[0]:.3f} to {errors[1]:.3f} ({errors[1] / errors[0]:.2f}x)"
         )
 
 
 if __name__ == "__main__":
-    parts = {"coverage": coverage, "convergence": convergence, "low_risk": low_risk}
-    for part in sys.argv[1:] or parts:
-        parts[part]()
+    run_parts(coverage, few_events, risk_error, coarse_times, convergence, low_risk)

@@ -12,7 +12,7 @@ from matplotlib import pyplot as plt
 from numpy.testing import assert_allclose
 
 from pycox_dha import ExtrapolationWarning, HarmonicCoxFitter
-from pycox_dha._fitter._diagnostics import HazardCheck
+from pycox_dha._fitter._diagnostics import hazard_check
 
 DF = load_rossi().rename(columns={"week": "duration", "arrest": "event"})
 ROW = np.arange(len(DF))
@@ -159,7 +159,7 @@ def test_the_hazard_check_keeps_its_level_with_weights_strata_and_entry():
         fitter = HarmonicCoxFitter(strata="s").fit(
             df, event_col=None, entry_col="entry", weights_col="v"
         )
-        check = HazardCheck(fitter._fit.without_reweighting(), df)
+        check = hazard_check(fitter._fit, df)
         statistics.append(proportional_hazard_test(check, check.rows, "km").test_statistic)
     assert np.mean(statistics) == pytest.approx(1, abs=0.3)
 

@@ -5,18 +5,18 @@ from collections.abc import Iterator
 import numpy as np
 
 from pycox_dha._curves.query import Source
-from pycox_dha._maths.breslow import Baseline, relative_risk
+from pycox_dha._maths.breslow import Baseline
 
 _CHUNK_VALUES = 2**18
 
 
 class StepCurves:
-    """``H(t) = exp(score) * baseline(t)``, flat after the follow-up. Shapes are as in `Curves`."""
+    """The curves of a `Baseline`, flat after the follow-up. Shapes are as in `Curves`."""
 
     rule = "A Cox model knows no hazard after it, so the curves stay flat from there."
 
     def __init__(self, baseline: Baseline, scores: np.ndarray) -> None:
-        self.baseline, self.risk = baseline, relative_risk(scores)
+        self.baseline, self.risk = baseline, baseline.risk(scores)
         self.origin, self.follow_up = 0.0, max(float(baseline.times[-1]), 1e-300)
 
     def cumulative_hazard(self, times: np.ndarray, start: np.ndarray | None) -> np.ndarray:

@@ -1,8 +1,9 @@
 """Harmonic-mean reweighting behind lifelines' Cox interface.
 
-Data flows from `_design` and `_sample` (a DataFrame as arrays) through `_likelihood` and
-`_equation` (the maths) to `_newton` or `_refit` (the solvers) and `_estimate` (the results).
-`_model` is the public class, and the other modules report on it or store it.
+Data flows from `_design` and `_sample` (a table as arrays) through `_equation` (the maths) to
+`_newton` or `_refit` (the solvers), at the gamma that `_strength` picks, and on to `_estimate` (the
+results). `_model` is the public class, `_host` holds all use of lifelines' private parts, and the
+other modules report on the fit or store it.
 """
 
 from pycox_dha._fitter._model import HarmonicCoxFitter

@@ -8,9 +8,11 @@ import numpy as np
 import pandas as pd
 
 from pycox_dha._data.checks import as_numbers, check_finite, select_columns
-from pycox_dha._fitter._chunks import chunks
-from pycox_dha._fitter._formula import FittedFormula
+from pycox_dha._fitter._formula import FittedFormula, unfitted_spec
 from pycox_dha._fitter._stored_formula import formula_from_state, formula_to_state
+from pycox_dha._maths.chunks import chunks
+
+_MOST_REPEATS = 250_000  # past which the counts are scaled down to place a spline's knots
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,19 +27,31 @@ class Design:
         None if the raw columns are the covariates.
     """
 
-    typical: dict[Hashable, Any]
+    typical: dict[Hashable, object]
     formula: FittedFormula | None
 
     @classmethod
-    def fit(cls, df: pd.DataFrame, available: Sequence[Hashable], formula: str | None) -> "Design":
-        """Learn the coding of the `available` columns of `df`."""
+    def fit(
+        cls,
+        df: pd.DataFrame,
+        available: Sequence[Hashable],
+        formula: str | None,
+        counts: np.ndarray | None,
+    ) -> "Design":
+        """Learn the coding of the `available` columns of `df`, whose rows occur `counts` times."""
         if formula is None:
-            return cls({name: _median(_numbers(df[name])) for name in available}, None)
+            return cls({name: _median(_numbers(df[name]), counts) for name in available}, None)
         fitted = FittedFormula.fit(formula, df, available)
+        if counts is not None and fitted.spec.transform_state:  # Knots and centres count people.
+            repeats = np.ceil(counts * min(1, _MOST_REPEATS / counts.sum())).astype(int)
+            rows = df[list(fitted.dtypes)].iloc[np.repeat(np.arange(len(df)), repeats)]
+            fitted = fitted.settle(
+                formula, fitted.dtypes, unfitted_spec(fitted.spec.formula), rows
+            )[0]
         typical = {
-            name: df[name].astype(dtype).mode().iloc[0]
+            name: dtype.categories[np.bincount(df[name].astype(dtype).cat.codes, counts).argmax()]
             if isinstance(dtype, pd.CategoricalDtype)
-            else _median(as_numbers(df[name], repr(name)))
+            else _median(as_numbers(df[name], repr(name)), counts)
             for name, dtype in fitted.dtypes.items()
         }
         return cls(typical, fitted)
@@ -60,7 +74,7 @@ class Design:
     def matrix(self, df: pd.DataFrame) -> np.ndarray:
         """Return the finite covariates of `df` as a new array of shape (n, p)."""
         if self.formula is not None:
-            matrix = self.formula.transform(select_columns(df, self.columns))
+            matrix = self.formula.transform_new(select_columns(df, self.columns))
         else:
             matrix = np.empty((len(df), len(self.typical)))
             for rows in chunks(*matrix.shape, values=2**18):
@@ -72,17 +86,24 @@ class Design:
         check_finite(matrix, self.names)
         return matrix
 
-    def _state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, Any]:
+        """Return the design as plain data."""
         return {"typical": self.typical, "formula": self.formula and formula_to_state(self.formula)}
 
     @classmethod
-    def _from_state(cls, state: dict[str, Any]) -> "Design":
-        row = cls(state["typical"], None).typical_rows()
-        return cls(state["typical"], state["formula"] and formula_from_state(state["formula"], row))
+    def from_state(cls, state: dict[str, Any], n_covariates: int) -> "Design":
+        """Rebuild a design, if it names as many covariates as there are coefficients."""
+        typical, formula = state["typical"], state["formula"]
+        if len(formula["names"] if formula else typical) != n_covariates:
+            raise ValueError("The stored covariates and coefficients differ in number.")
+        row = cls(typical, None).typical_rows()
+        return cls(typical, formula and formula_from_state(formula, row))
 
 
 def _numbers(column: pd.Series) -> np.ndarray:
-    if pd.api.types.infer_dtype(column) in ("categorical", "string"):
+    kind = pd.api.types.infer_dtype(column)
+    # Categories of 0 and 1 mean the same as levels and as numbers. Others do not.
+    if kind == "string" or (kind == "categorical" and not set(column.cat.categories) <= {0, 1}):
         raise TypeError(
             f"Column {column.name!r} holds text or categories. Code it through `formula=`, "
             "name it in `strata=` or `cluster_col=`, or drop it."
@@ -90,7 +111,9 @@ def _numbers(column: pd.Series) -> np.ndarray:
     return as_numbers(column, f"Column {column.name!r}")
 
 
-def _median(values: np.ndarray) -> float:
+def _median(values: np.ndarray, counts: np.ndarray | None) -> float:
     """Return the lower median, which is a real level of a column that holds codes."""
-    middle = (len(values) - 1) // 2
-    return float(np.partition(values.astype(float, copy=False), middle)[middle])
+    values, middle = values.astype(float, copy=False), (len(values) - 1) // 2
+    if counts is None:
+        return float(np.partition(values, middle)[middle])
+    return float(np.quantile(values, 0.5, weights=counts, method="inverted_cdf"))

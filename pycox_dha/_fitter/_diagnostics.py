@@ -1,21 +1,19 @@
 """Scores, residuals and the proportional-hazards check, from rows that the caller brings."""
 
 from dataclasses import replace
-from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 import pandas as pd
-from lifelines.fitters.mixins import ProportionalHazardMixin
 from scipy import special
 
 from pycox_dha._data.checks import listed
 from pycox_dha._fitter._equation import Point
 from pycox_dha._fitter._fit import Fit, build_equation
-from pycox_dha._fitter._likelihood import PartialLikelihood, Ties
+from pycox_dha._fitter._host import HazardCheck
 from pycox_dha._fitter._predict import by_stratum, log_risks
 from pycox_dha._fitter._sample import Sample
 from pycox_dha._maths.concordance import within_risk_sets
+from pycox_dha._maths.partial_likelihood import PartialLikelihood, Ties
 from pycox_dha._maths.weights import HarmonicWeights
 
 RESIDUALS = ("martingale", "deviance", "schoenfeld", "scaled_schoenfeld", "score", "delta_beta")
@@ -27,84 +25,56 @@ def score(fit: Fit, df: pd.DataFrame, method: str) -> float:
         raise ValueError(
             f"scoring_method must be 'log_likelihood' or 'concordance_index', not {method!r}."
         )
-    has_clusters = fit.roles.cluster in getattr(df, "columns", ())
+    has_clusters = fit.roles.cluster in df.columns
     roles = fit.roles if has_clusters else replace(fit.roles, cluster=None)
     sample = Sample.read(df, roles, need_events=method == "concordance_index")
-    scores, weights = log_risks(fit, sample.df), sample.outcome.weights_or_one
+    scores, weights = log_risks(fit, sample.df), sample.weights
     if method == "concordance_index":
         return within_risk_sets(sample.risk_sets, scores, weights)
     scores -= (scores.max() + scores.min()) / 2
     no_covariates, risks = np.empty((len(scores), 0)), weights * np.exp(scores)
-    likelihood = PartialLikelihood(Ties(sample.risk_sets), no_covariates, scores, weights, risks)
+    ties = Ties(sample.risk_sets, sample.counts)
+    likelihood = PartialLikelihood(ties, no_covariates, scores, weights, risks)
     return likelihood.value / float(sample.shares.sum())
 
 
 def residuals(fit: Fit, df: pd.DataFrame, kind: str) -> pd.DataFrame:
-    """Return residuals in the order of `df`. The Schoenfeld kinds have a row for each event."""
+    """Return one person's residual for each row of `df`, or for each row that has an event."""
     if kind not in RESIDUALS:
         raise ValueError(f"kind must be one of {listed(RESIDUALS)}, but is {kind!r}.")
     if kind in ("martingale", "deviance"):
         return _outcome_residuals(fit, df, kind)
     point = _training_point(fit, df)
     equation, sample = point.equation, point.equation.sample
-    index = sample.df.index
+    index, people = sample.df.index, sample.people[:, None]
     if kind == "score":
-        values = point.likelihood.score_residuals() * equation.scales
+        values = point.likelihood.score_residuals() * equation.scales / people
     elif kind == "delta_beta":
         bread = point.inverse_jacobian
-        values = point.influence() @ bread.T / equation.scales
+        values = point.influence() @ bread.T / equation.scales / people
     else:
-        index, values = index[sample.risk_sets.is_event], _schoenfeld(point)
-        if kind == "schoenfeld":
-            values *= equation.scales
-        else:
-            n_events = (sample.outcome.weights_or_one * point.weights) @ sample.risk_sets.is_event
-            values = n_events * values @ _model_variance(point) / equation.scales
+        index = index[sample.risk_sets.is_event]
+        values = _schoenfeld(point) * equation.scales if kind == "schoenfeld" else _scaled(point)
     return pd.DataFrame(values, index=index, columns=fit.covariates)
 
 
-class HazardCheck(ProportionalHazardMixin):
-    """An unweighted fit in the form that lifelines' proportional-hazards test reads.
+def hazard_check(fit: Fit, df: pd.DataFrame) -> HazardCheck:
+    """Return the unweighted fit, with a row for each person, for lifelines' test.
 
-    That test takes the rows to be sorted by time. Under sampling weights it gets weighted
-    residuals and their own variance, which keeps its level.
+    Under sampling weights it gets the residuals' own variance, which keeps the test's level.
     """
-
-    def __init__(self, fit: Fit, df: pd.DataFrame) -> None:
-        point = _training_point(fit, df)
-        equation, outcome = point.equation, point.equation.sample.outcome
-        is_event = outcome.events > 0
-        variance = _model_variance(point)
-        weighted = (
-            outcome.weights_or_one[is_event, None] * _schoenfeld(point) @ variance / equation.scales
-        )
-        if fit.roles.weights is None:
-            errors = np.sqrt(variance.diagonal()) / equation.scales
-        else:
-            errors = np.linalg.norm(weighted, axis=0)
-
-        names = pd.Index([str(name) for name in fit.covariates])
-        order = np.lexsort((is_event, outcome.durations))
-        self.duration_col = ("duration",)  # equal to no covariate's name
-        self.durations = pd.Series(outcome.durations[order])
-        self.event_observed = pd.Series(is_event[order])
-        self.weights = pd.Series(np.ones(len(order)))  # They would only reshape the time axis.
-        self.params_ = pd.Series(fit.estimate.params, index=names)
-        self.standard_errors_ = pd.Series(errors, index=names)
-        self.rows = self.durations.to_frame(self.duration_col)
-        covariates = pd.DataFrame(fit.design.matrix(equation.sample.df), columns=names)
-        self.regressors = SimpleNamespace(transform_df=lambda _: {"beta_": covariates})
-        by_time = (np.cumsum(is_event) - 1)[order][is_event[order]]
-        self._scaled = pd.DataFrame(
-            len(weighted) * weighted[by_time], index=np.flatnonzero(is_event[order]), columns=names
-        )
-
-    def compute_residuals(self, training_df: Any, kind: str) -> pd.DataFrame:
-        """Return the scaled Schoenfeld residuals, sorted by time."""
-        return self._scaled
-
-    def __repr__(self) -> str:
-        return "<the unweighted Cox fit>"
+    fit = fit.without_reweighting()
+    point = _training_point(fit, df)
+    sample = point.equation.sample
+    rows, is_event = sample.repeated(), sample.risk_sets.is_event
+    scaled = np.repeat(_scaled(point), sample.people[is_event].astype(np.int64), axis=0)
+    if fit.roles.weights is None:
+        errors = np.sqrt(_model_variance(point).diagonal()) / point.equation.scales
+    else:
+        errors = np.linalg.norm(scaled, axis=0) / len(scaled)
+    durations, covariates = sample.outcome.durations[rows], fit.design.matrix(sample.df)[rows]
+    params = pd.Series(fit.estimate.params, fit.covariates)
+    return HazardCheck(durations, is_event[rows], covariates, scaled, params, errors)
 
 
 def _training_point(fit: Fit, df: pd.DataFrame) -> Point:
@@ -115,7 +85,7 @@ def _training_point(fit: Fit, df: pd.DataFrame) -> Point:
     point = Point(equation, coef, HarmonicWeights(estimate.gamma, estimate.eps), weighting)
     if not np.isclose(point.likelihood.value, estimate.log_likelihood, rtol=1e-7):
         raise ValueError(
-            f"This needs the {estimate.n_rows} training rows, in any order, but the {len(df)} rows "
+            f"This needs the {estimate.n_rows} training rows, in any order, but the rows "
             "given are other ones. Only martingale and deviance residuals apply to new rows."
         )
     return point
@@ -127,15 +97,24 @@ def _schoenfeld(point: Point) -> np.ndarray:
     return point.equation.X[sets.is_event] - expected
 
 
+def _scaled(point: Point) -> np.ndarray:
+    """Return ``n_events w r inv(I)``, as R does with ``weighted=TRUE``, less the coefficients."""
+    sample = point.equation.sample
+    is_event = sample.risk_sets.is_event
+    weights = sample.people[is_event].sum() * (sample.outcome.weights_or_one * point.weights)
+    weighted = weights[is_event, None] * _schoenfeld(point)
+    return weighted @ _model_variance(point) / point.equation.scales
+
+
 def _model_variance(point: Point) -> np.ndarray:
     information = point.likelihood.information + np.diag(point.equation.ridge)
     return np.linalg.pinv(information, hermitian=True)
 
 
 def _outcome_residuals(fit: Fit, df: pd.DataFrame, kind: str) -> pd.DataFrame:
-    roles = replace(fit.roles, weights=None, cluster=None)
+    roles = replace(fit.roles, weights=None, cluster=None, frequency=None)
     outcome = Sample.read(df, roles, need_events=False).outcome
-    expected = np.exp(log_risks(fit, df))
+    expected = fit.estimate.baseline(0).risk(log_risks(fit, df))
     entry = outcome.entry_or_zero
     for baseline, rows in by_stratum(fit, df, predictive=False):
         expected[rows] *= baseline.at(outcome.durations[rows]) - baseline.spent(entry[rows])

@@ -9,10 +9,10 @@ from lifelines.exceptions import ConvergenceError
 from scipy import linalg
 
 from pycox_dha._data.checks import listed
-from pycox_dha._fitter._chunks import chunks, weighted_product
 from pycox_dha._fitter._lasso import imbalance
-from pycox_dha._fitter._likelihood import PartialLikelihood, Ties
 from pycox_dha._fitter._sample import Sample
+from pycox_dha._maths.chunks import chunks, weighted_product
+from pycox_dha._maths.partial_likelihood import PartialLikelihood, Ties
 from pycox_dha._maths.risk_sets import group_sums
 from pycox_dha._maths.weights import HarmonicWeights
 
@@ -61,7 +61,8 @@ class Equation:
         penalizer: float | np.ndarray = 0.0,
         l1_ratio: float = 0.0,
     ) -> None:
-        self.sample, self.X, self.names, self.ties = sample, X, names, Ties(sample.risk_sets)
+        self.sample, self.X, self.names = sample, X, names
+        self.ties = Ties(sample.risk_sets, sample.counts)
         self.penalizer, self.l1_ratio = np.broadcast_to(penalizer, X.shape[1]), l1_ratio
         self.n_subjects = float(sample.shares.sum())
         self.ridge = self.n_subjects * self.penalizer * (1 - l1_ratio)
@@ -87,7 +88,7 @@ class Equation:
         self.stratum_means = (centres - shift) / self.scales
 
         null = Point(self, np.zeros(X.shape[1]), UNWEIGHTED).likelihood
-        self.n_events = float(sample.outcome.weights_or_one @ sample.risk_sets.is_event)
+        self.n_events = float(sample.weights @ sample.risk_sets.is_event)
         self.null_log_likelihood = null.value
         self.null_information = self._per_event(null.information)
         # Under a penalty, rounding noise in a silent column would get a coefficient and a p-value.
@@ -191,7 +192,7 @@ class Point:
         self.weighting = coef if weighting is None else weighting
         scores = equation.X @ coef
         self._log_risks = scores if weighting is None else equation.X @ weighting
-        given = equation.sample.outcome.weights_or_one
+        given = equation.sample.weights
         if harmonic.power:
             self._log_weights = harmonic.log(self._log_risks)
             shifted = self._log_weights - self._log_weights.max()

@@ -7,9 +7,15 @@ from functools import partial
 import numpy as np
 
 from pycox_dha._fitter._equation import Point
-from pycox_dha._maths.breslow import Baseline, breslow
+from pycox_dha._fitter._sample import kish_number
+from pycox_dha._maths.breslow import Baseline
+from pycox_dha._maths.calibration import fit_link
 from pycox_dha._maths.concordance import within_risk_sets
-from pycox_dha._maths.risk_sets import group_sums
+from pycox_dha._maths.hazard_steps import HazardSteps
+from pycox_dha._maths.risk_sets import RiskSets
+
+# Breslow's cumulative hazard and that of predictions, laid out as in `RiskSets`, and the link.
+Curves = tuple[np.ndarray, np.ndarray, np.ndarray | None]
 
 
 @dataclass(eq=False)
@@ -25,13 +31,18 @@ class Estimate:
     variance : shape (p, p)
     held : shape (k,)
         The positions of the coefficients that have no finite estimate.
-    times, cumulative, predictive, bounds
-        The baselines of all strata, laid out as in `RiskSets`: Breslow's, and that of predictions.
+    times, bounds
+        As in `RiskSets`.
     history : shape (n_iterations, 3)
     variance_units
         What the sandwich takes as independent, or None for the model-based variance.
-    lazy_concordance
-        The training concordance, or what computes it, since that takes about as long as the fit.
+    lazy_concordance, lazy_curves
+        The training concordance and the baselines, or what computes them when first asked, since
+        each can take as long as the fit.
+    objective
+        The log-likelihood as lifelines reports it: less the penalty, on the weights' own scale.
+    reason
+        Why `gamma` is what it is. A file of format 1 has neither this nor `objective`.
     """
 
     params: np.ndarray
@@ -40,8 +51,6 @@ class Estimate:
     variance: np.ndarray
     held: np.ndarray
     times: np.ndarray
-    cumulative: np.ndarray
-    predictive: np.ndarray
     bounds: np.ndarray
     history: np.ndarray
     gamma: float
@@ -55,18 +64,21 @@ class Estimate:
     n_units: int
     variance_units: str | None
     lazy_concordance: float | Callable[[], float]
+    lazy_curves: Curves | Callable[[], Curves]
+    objective: float | None = None
+    reason: str | None = None
 
     @classmethod
     def at(cls, point: Point, history: list, sandwich: bool) -> "Estimate":
         """Summarise a solution."""
         equation, sample = point.equation, point.equation.sample
-        sets, given = sample.risk_sets, sample.outcome.weights_or_one
+        sets, given, scale = sample.risk_sets, sample.weights, sample.weight_scale
         # vecdot treats every row alike, so equal rows tie exactly.
         scores = np.vecdot(equation.X, point.coef)
         scores += (equation.stratum_means @ point.coef)[sample.strata]
-        weights = given * point.weights
-        per_subject = sample.by_subject(weights)
-        cumulative, predictive = breslow(sets, scores, weights)
+        per_subject, people = sample.by_subject(sample.outcome.weights_or_one * point.weights)
+        penalty = float(equation.ridge @ point.coef**2), float(equation.lasso @ abs(point.coef))
+        events = np.vecdot(given * point.weights, sets.is_event)
         return cls(
             params=point.coef / equation.scales,
             means=equation.means,
@@ -74,21 +86,24 @@ class Estimate:
             variance=_variance(point, sandwich) / np.outer(equation.scales, equation.scales),
             held=np.flatnonzero(equation.held),
             times=sets.times,
-            cumulative=cumulative,
-            predictive=predictive,
             bounds=sets.bounds,
             history=np.array(history, float),
             gamma=float(point.harmonic.gamma),
             eps=float(point.harmonic.eps),
             log_likelihood=point.likelihood.value,
             null_log_likelihood=equation.null_log_likelihood,
-            effective_sample_size=float(per_subject.sum() ** 2 / (per_subject @ per_subject)),
-            n_rows=len(scores),
-            n_subjects=len(per_subject),
-            n_events=int(sets.is_event.sum()),
-            n_units=len(scores) if sample.units is None else int(sample.units.max()) + 1,
-            variance_units=sample.unit_name if sandwich else None,
+            effective_sample_size=kish_number(per_subject, people),
+            n_rows=int(sample.people.sum()),
+            n_subjects=int(people.sum()),
+            n_events=int(sample.people.sum(where=sets.is_event)),
+            n_units=sample.count_units(),
+            variance_units=(" and ".join(sample.units) or "rows") if sandwich else None,
             lazy_concordance=partial(within_risk_sets, sets, scores, given),
+            lazy_curves=partial(
+                _curves, sets, scores, given, sample.counts, penalty, point.harmonic.gamma > 1
+            ),
+            objective=float(scale * (point.objective - events * np.log(scale))),
+            reason="as given",
         )
 
     def concordance(self) -> float:
@@ -97,27 +112,44 @@ class Estimate:
             self.lazy_concordance = self.lazy_concordance()
         return self.lazy_concordance
 
+    def curves(self) -> Curves:
+        """Return the baselines of all strata, and let go of the rows that they came from."""
+        if callable(self.lazy_curves):
+            self.lazy_curves = self.lazy_curves()
+        return self.lazy_curves
+
     def baseline(self, stratum: int, predictive: bool = True) -> Baseline:
-        """Return the baseline of one stratum."""
-        span = slice(*self.bounds[stratum : stratum + 2])
-        return Baseline(
-            self.times[span], (self.predictive if predictive else self.cumulative)[span]
-        )
+        """Return the baseline of one stratum: that of predictions, or else with Breslow's steps."""
+        span, (breslow, predicted, link) = slice(*self.bounds[stratum : stratum + 2]), self.curves()
+        return Baseline(self.times[span], (predicted if predictive else breslow)[span], link)
 
     def __getstate__(self) -> dict:
         """Keep the training outcomes and scores out of pickles."""
-        return vars(self) | {"lazy_concordance": self.concordance()}
+        return vars(self) | {"lazy_concordance": self.concordance(), "lazy_curves": self.curves()}
 
     _state = __getstate__
+
+
+def _curves(
+    sets: RiskSets,
+    scores: np.ndarray,
+    weights: np.ndarray,
+    counts: np.ndarray | None,
+    penalty: tuple[float, float],
+    reweighted: bool,
+) -> Curves:
+    """Calibrate the scores, unless they are an ordinary fit's to times that are fine enough."""
+    link, steps = None, None if reweighted else HazardSteps(sets, scores, weights, counts)
+    if steps is None or steps.is_coarse:
+        link, log_risks = fit_link(sets, scores, weights, counts, penalty, bends=reweighted)
+        steps = HazardSteps(sets, log_risks, weights, counts)
+    return sets.accumulate(steps.breslow), steps.cumulative(), link
 
 
 def _variance(point: Point, sandwich: bool) -> np.ndarray:
     variance = bread = point.inverse_jacobian
     if sandwich:
-        influence, units = point.influence(), point.equation.sample.units
-        if units is not None:
-            influence = group_sums(units, units.max() + 1, np.ones(len(units)), influence)
-        variance = bread @ (influence.T @ influence) @ bread.T
+        variance = bread @ point.equation.sample.scatter(point.influence()) @ bread.T
     # A coefficient that only the penalty fixes has no standard error, rather than a tiny one.
     known = (variance.diagonal() > 0) & ~point.equation.held
     return np.where(np.outer(known, known), (variance + variance.T) / 2, np.nan)

@@ -1,7 +1,7 @@
 """One fit from start to end: a DataFrame in, a record of the results out."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from datetime import UTC, datetime
 from functools import cached_property
 from numbers import Real
@@ -10,32 +10,33 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from lifelines.exceptions import StatisticalWarning
+from numpy.typing import ArrayLike
 
-from pycox_dha._data.checks import as_numbers, check_count, listed, select_columns, warn
+from pycox_dha._data.checks import as_numbers, check_count, listed, warn, warn_if_counts
 from pycox_dha._fitter import _newton, _refit
 from pycox_dha._fitter._design import Design
 from pycox_dha._fitter._equation import UNWEIGHTED, Equation, Point
 from pycox_dha._fitter._estimate import Estimate
 from pycox_dha._fitter._progress import Progress
-from pycox_dha._fitter._sample import FEW_UNITS, Roles, Sample
-from pycox_dha._maths.weights import HarmonicWeights
-
-_PROBED_ROWS = 10_000
+from pycox_dha._fitter._sample import Roles, Sample
+from pycox_dha._fitter._strength import Support, solve_as_given, solve_as_supported
+from pycox_dha._fitter._subjects import FEW_UNITS, warn_if_recurrent
+from pycox_dha._maths.weights import Gamma, HarmonicWeights
 
 
 @dataclass(frozen=True, eq=False)
 class Settings:
     """The arguments of `HarmonicCoxFitter` that shape a fit."""
 
-    gamma: float
+    gamma: Gamma
     eps: float
-    penalizer: Any
+    penalizer: float | np.ndarray
     l1_ratio: float
     solver: str
     n_rounds: int | None
 
     def __post_init__(self) -> None:
-        HarmonicWeights(self.gamma, self.eps)
+        HarmonicWeights.strongest(self.gamma, self.eps)
         penalizer = as_numbers(self.penalizer, "penalizer")
         if penalizer.ndim > 1 or not (np.isfinite(penalizer) & (penalizer >= 0)).all():
             raise ValueError(
@@ -63,7 +64,7 @@ class Fit:
     settings: Settings
     roles: Roles
     design: Design
-    stratum_labels: list[Any]
+    stratum_labels: list[Hashable]
     estimate: Estimate
     unweighted: Estimate
     timeline: np.ndarray | None
@@ -81,7 +82,7 @@ class Fit:
         return np.unique(self.estimate.times) if self.timeline is None else self.timeline
 
     @cached_property
-    def stratum_codes(self) -> dict[Any, int]:
+    def stratum_codes(self) -> dict[Hashable, int]:
         """The position of each stratum's label."""
         return {label: code for code, label in enumerate(self.stratum_labels)}
 
@@ -94,6 +95,20 @@ class Fit:
             weights=None if self.weights is None else (self.weights > 0).astype(float),
         )
 
+    def _state(self) -> dict[str, Any]:
+        stored = {field.name: getattr(self, field.name) for field in fields(self)}
+        return stored | {"design": self.design.state(), "weights": None}
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any]) -> "Fit":
+        """Check the header against the arrays, whose size the file has paid for, then build."""
+        n_covariates, n_strata = len(state["estimate"].params), len(state["stratum_labels"])
+        for estimate in (state["estimate"], state["unweighted"]):
+            shapes = estimate.variance.shape, estimate.bounds.shape
+            if shapes != ((n_covariates, n_covariates), (n_strata + 1,)):
+                raise ValueError("The stored coefficients, variance and strata differ in size.")
+        return cls(**state | {"design": Design.from_state(state["design"], n_covariates)})
+
 
 def run_fit(
     df: pd.DataFrame,
@@ -101,49 +116,67 @@ def run_fit(
     roles: Roles,
     *,
     formula: str | None,
-    robust: bool,
-    initial_point: Any,
+    robust: bool | None,
+    initial_point: ArrayLike | None,
     timeline: np.ndarray | None,
-    fit_options: Mapping[str, Any] | None,
+    fit_options: Mapping[str, float] | None,
     show_progress: bool,
 ) -> Fit:
     """Validate `df`, then fit it without and with the weights."""
     started = datetime.now(UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
-    harmonic = HarmonicWeights(settings.gamma, settings.eps)
-    if harmonic.power and not robust:
-        raise ValueError("robust=False is invalid under estimated weights. Leave it out.")
+    harmonic = HarmonicWeights.strongest(settings.gamma, settings.eps)
+    if harmonic.power and robust is not None and not robust:
+        raise ValueError(
+            "robust=False is invalid under estimated weights. Leave it out, or set gamma=1."
+        )
     precision = _refit.PRECISION if settings.refits else _newton.PRECISION
     progress = Progress(fit_options, precision, show_progress)
     sample = Sample.read(df, roles)
     taken = roles.columns
-    design = Design.fit(sample.df, [c for c in df.columns if c not in taken], formula)
+    design = Design.fit(
+        sample.df, [c for c in df.columns if c not in taken], formula, sample.counts
+    )
     penalizer = _per_covariate(settings.penalizer, design, "penalizer")
     settings = replace(
         settings, penalizer=penalizer if np.ndim(settings.penalizer) else settings.penalizer
     )
     _check_units(sample, len(design.names))
-    if roles.weights is not None and roles.cluster is None:
-        _check_not_counts(sample.df, roles.weights, design.columns)
+    if roles.cluster is None:
+        warn_if_recurrent(sample.outcome, sample.people)
+        if roles.weights is not None and roles.frequency is None:
+            given = as_numbers(sample.df[roles.weights], "weights_col")
+            warn_if_counts(given, sample.df[design.columns], "`frequency_col`", StatisticalWarning)
     equation = build_equation(sample, design, settings)
     equation.require_identified()
     start = _start(equation, design, initial_point)
 
-    point = _newton.solve_unweighted(equation, start, progress)
+    plain = _newton.solve_unweighted(equation, start, progress)
     designed = roles.cluster is not None or roles.weights is not None
-    estimate = unweighted = Estimate.at(point, progress.rows, sandwich=designed)
-    if harmonic.power:
-        coef = point.coef
-        del point  # It holds several columns' worth of memory.
-        if settings.refits:
-            point = _refit.solve_harmonic(equation, coef, harmonic, progress, settings.n_rounds)
-        else:
-            point = _newton.solve_harmonic(equation, coef, harmonic, progress)
-    if harmonic.power or (robust and not designed):
-        estimate = Estimate.at(point, progress.rows, sandwich=True)
+    estimate = unweighted = Estimate.at(plain, progress.rows, sandwich=designed)
+    point, reason, coef = None, unweighted.reason, plain.coef
 
-    _check_balance(point)
-    weights = np.zeros(len(df))
-    weights[sample.kept] = point.weights
+    def solve(harmonic: HarmonicWeights) -> Point:
+        if settings.refits:
+            return _refit.solve_harmonic(equation, coef, harmonic, progress, settings.n_rounds)
+        return _newton.solve_harmonic(equation, coef, harmonic, progress)
+
+    if harmonic.power:
+        support = Support(plain, unweighted.variance * np.outer(equation.scales, equation.scales))
+        del plain  # It holds several columns' worth of memory.
+        if settings.gamma == "auto":
+            point, reason = solve_as_supported(support, settings.eps, solve)
+        else:
+            point = solve_as_given(support, harmonic, solve)
+    # Where "auto" comes to 1 the events are few, and then a sandwich is too small.
+    sandwich = settings.gamma != "auto" if robust is None else robust
+    if point is None and sandwich and not designed:
+        point = Point(equation, coef, UNWEIGHTED) if harmonic.power else plain
+    weights = sample.kept.astype(float)
+    if point is not None:
+        estimate = Estimate.at(point, progress.rows, sandwich=True)
+        weights[sample.kept] = point.weights
+        _check_balance(point)
+    estimate = replace(estimate, reason=reason)
     by_row = pd.Series(weights, index=df.index, name="harmonic weight")
     labels = sample.stratum_labels
     return Fit(settings, roles, design, labels, estimate, unweighted, timeline, started, by_row)
@@ -155,7 +188,7 @@ def build_equation(sample: Sample, design: Design, settings: Settings) -> Equati
     return Equation(sample, X, design.names, settings.penalizer, settings.l1_ratio)
 
 
-def _per_covariate(values: Any, design: Design, name: str) -> np.ndarray:
+def _per_covariate(values: ArrayLike, design: Design, name: str) -> np.ndarray:
     """Return one finite number for each covariate. A Series is matched by name."""
     names = list(design.names)
     if isinstance(values, pd.Series) and not isinstance(values.index, pd.RangeIndex):
@@ -166,7 +199,7 @@ def _per_covariate(values: Any, design: Design, name: str) -> np.ndarray:
     return array
 
 
-def _start(equation: Equation, design: Design, initial_point: Any) -> np.ndarray:
+def _start(equation: Equation, design: Design, initial_point: ArrayLike | None) -> np.ndarray:
     """Return `initial_point` on the standardised scale, unless zero is a better start."""
     if initial_point is not None:
         coef = _per_covariate(initial_point, design, "initial_point") * equation.scales
@@ -178,7 +211,9 @@ def _start(equation: Equation, design: Design, initial_point: Any) -> np.ndarray
 
 def _check_balance(point: Point) -> None:
     equation, row = point.equation, int(point.weights.argmax())
-    share = point.weights[row] * equation.mass[row] / equation.n_subjects
+    share = (
+        point.weights[row] * equation.mass[row] / equation.sample.people[row] / equation.n_subjects
+    )
     if share > 0.25 and point.weights[row] > 10:
         warn(
             f"Row {listed([equation.sample.df.index[row]])} holds {share:.0%} of the weight, "
@@ -188,30 +223,15 @@ def _check_balance(point: Point) -> None:
         )
 
 
-def _check_not_counts(df: pd.DataFrame, column: Hashable, covariates: list[Hashable]) -> None:
-    """Warn of an aggregated table: whole weights, on rows that mostly share their covariates."""
-    weights = as_numbers(df[column], "weights_col")
-    if weights.max() <= 1 or (weights % 1).any():
-        return
-    if select_columns(df.iloc[:_PROBED_ROWS], covariates).duplicated().mean() >= 0.5:
-        warn(
-            f"Column {column!r} looks like counts, but weights are read as sampling weights: the "
-            f"standard errors are those of {len(df):,} subjects, not {weights.sum():,.0f}. If "
-            "they count identical rows, repeat each row, as in `df.iloc[np.repeat(range(len(df)), "
-            f"df[{column!r}])]`, and drop the column. If not, divide them by their mean.",
-            StatisticalWarning,
-        )
-
-
 def _check_units(sample: Sample, n_covariates: int) -> None:
-    if sample.units is None:
+    if not sample.units:
         return
-    n_units = sample.units.max() + 1
+    n_units = sample.count_units()
     if n_units == 1:
         raise ValueError("cluster_col holds one value, so there is no variance between clusters.")
     if n_units < FEW_UNITS or n_units <= n_covariates:
         warn(
-            f"The standard errors rest on {n_units} {sample.unit_name} for {n_covariates} "
+            f"The standard errors rest on {n_units} {' or '.join(sample.units)} for {n_covariates} "
             "covariates, so they are too small. Pass so few sites as `strata` instead.",
             StatisticalWarning,
         )

@@ -1,20 +1,22 @@
 """A lifelines-style formula, fitted once and then applied to any rows."""
 
 import ast
+import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 from formulaic import Formula, ModelSpec, SimpleFormula
-from formulaic.errors import FormulaicError
+from formulaic.errors import DataMismatchWarning, FormulaicError
 from formulaic.materializers import NAAction
 from formulaic.parser.algos import tokenize
 from formulaic.parser.types import Factor, Token
 from formulaic.utils.code import sanitize_variable_names
 
-from pycox_dha._data.checks import as_numbers, listed, refuse_rows
+from pycox_dha._data.checks import as_numbers, listed, refuse_rows, warn
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +70,41 @@ class FittedFormula:
     def transform(self, df: pd.DataFrame) -> np.ndarray:
         """Return the covariates of `df`, shape (n, p), with no row dropped."""
         return self._covariates(self.settle(self.text, self.dtypes, self.spec, df)[1])
+
+    def transform_new(self, df: pd.DataFrame) -> np.ndarray:
+        """Return `transform`, with a warning that names each column that has an unknown level."""
+        unknown = {
+            column: new
+            for column, levels in self._levels.items()
+            if (new := [value for value in df[column].dropna().unique() if value not in levels])
+        }
+        if not unknown:
+            return self.transform(df)
+        # formulaic's own warning does not say which column.
+        with warnings.catch_warnings(action="ignore", category=DataMismatchWarning):
+            matrix = self.transform(df)
+        for column, new in unknown.items():
+            warn(
+                f"Column {column!r} has the unknown level {listed(new)} in "
+                f"{df[column].isin(new).sum()} of {len(df)} rows. It is coded as all zeros, by "
+                f"default the reference level. The levels are {listed(self._levels[column])}.",
+                DataMismatchWarning,
+            )
+        return matrix
+
+    @cached_property
+    def _levels(self) -> dict[Hashable, pd.Index]:
+        """The training levels of each column that holds categories, or that ``C`` makes them."""
+        levels = {}
+        for factor in factors(self.spec.formula):
+            state = self.spec.encoder_state.get(factor.expr, (None, {}))[1]
+            if factor.eval_method is Factor.EvalMethod.PYTHON and "categories" in state:
+                match syntax_tree(factor)[0].body:
+                    case ast.Call(func=ast.Name(id="C"), args=[ast.Name(), *_]):
+                        levels[next(_names_read(factor))] = pd.Index(state["categories"])
+        return levels | {
+            c: t.categories for c, t in self.dtypes.items() if isinstance(t, pd.CategoricalDtype)
+        }
 
     def _require_row_wise(self, df: pd.DataFrame, matrix: np.ndarray) -> None:
         """Refuse a term such as ``I(x > x.median())``, which codes each batch its own way."""

@@ -1,26 +1,27 @@
 """The public fitter."""
 
-from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import asdict, replace
-from typing import Any, NoReturn, Self
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 import pandas as pd
-from lifelines import CoxPHFitter
 from lifelines.exceptions import StatError
-from lifelines.fitters.coxph_fitter import SemiParametricPHFitter
 from lifelines.statistics import StatisticalResult
-from lifelines.utils import CensoringType
 from numpy.typing import ArrayLike
 
 from pycox_dha._data.checks import as_times, listed
-from pycox_dha._fitter import _diagnostics, _plots, _predict, _report
+from pycox_dha._fitter import _diagnostics, _host, _plots, _predict, _report
 from pycox_dha._fitter._fit import Fit, Settings, run_fit
 from pycox_dha._fitter._progress import HISTORY_COLUMNS
-from pycox_dha._fitter._sample import Roles, Sample
+from pycox_dha._fitter._sample import Columns, Roles, Sample, as_columns, as_table
+from pycox_dha._maths.weights import Gamma
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
-class HarmonicCoxFitter(CoxPHFitter):
+class HarmonicCoxFitter(_host.CoxHost):
     """A Cox model that gives low-risk subjects as much attention as high-risk ones.
 
     Each row is weighted by ``1 / (exp(h) ** log10(gamma) + eps)``, where ``h`` is its own fitted
@@ -37,6 +38,7 @@ class HarmonicCoxFitter(CoxPHFitter):
         The columns that split the baseline hazard, unless `fit` is given others.
     gamma
         The strength of the reweighting, at least 1. At 1 this is the ordinary Cox model.
+        ``"auto"`` is 10 if the events support that, and less if they do not.
     eps
         Bounds the weight of the lowest risks. The paper's Cox experiment has 0.
     solver
@@ -49,6 +51,8 @@ class HarmonicCoxFitter(CoxPHFitter):
 
     Attributes
     ----------
+    gamma_ : float
+        The strength that was used. `print_summary` says why.
     params_, hazard_ratios_, standard_errors_ : Series of shape (p,)
     variance_matrix_ : DataFrame of shape (p, p)
         The sandwich estimate that allows for the weights being estimated.
@@ -59,8 +63,9 @@ class HarmonicCoxFitter(CoxPHFitter):
     convergence_history_ : DataFrame
         For each iteration its ``gamma``, ``step`` in log risk and weighted ``log_likelihood``.
     log_likelihood_ : float
-        The weighted log partial likelihood. Each fit has its own weights, so compare by `score`.
-    duration_col, event_col, entry_col, weights_col, cluster_col, formula
+        The weighted log partial likelihood, less the penalty. Each fit has its own weights, so
+        compare models by `score`.
+    duration_col, event_col, entry_col, weights_col, frequency_col, cluster_col, formula
         As given to `fit`.
 
     Examples
@@ -77,10 +82,10 @@ class HarmonicCoxFitter(CoxPHFitter):
         self,
         baseline_estimation_method: str = "breslow",
         penalizer: float | np.ndarray = 0.0,
-        strata: Any = None,
+        strata: Columns = None,
         l1_ratio: float = 0.0,
         *,
-        gamma: float = 10.0,
+        gamma: Gamma = "auto",
         eps: float = 0.5,
         solver: str = "auto",
         n_rounds: int | None = None,
@@ -88,6 +93,11 @@ class HarmonicCoxFitter(CoxPHFitter):
         label: str | None = None,
     ) -> None:
         Settings(gamma, eps, penalizer, l1_ratio, solver, n_rounds)
+        if not isinstance(baseline_estimation_method, str):
+            raise ValueError(
+                "As in lifelines, the first argument is baseline_estimation_method. For a penalty, "
+                f"write penalizer={baseline_estimation_method!r}."
+            )
         if baseline_estimation_method != "breslow":
             raise ValueError(
                 f"baseline_estimation_method={baseline_estimation_method!r} is not supported: the "
@@ -99,27 +109,30 @@ class HarmonicCoxFitter(CoxPHFitter):
 
     def fit(
         self,
-        df: pd.DataFrame,
+        df: object,
         duration_col: Hashable = "duration",
         event_col: Hashable = "event",
         show_progress: bool = False,
-        initial_point: Any = None,
-        strata: Any = None,
+        initial_point: ArrayLike | None = None,
+        strata: Columns = None,
         weights_col: Hashable = None,
         cluster_col: Hashable = None,
-        robust: bool = True,
+        robust: bool | None = None,
         batch_mode: bool | None = None,
-        timeline: Any = None,
+        timeline: Iterable[float] | None = None,
         formula: str | None = None,
         entry_col: Hashable = None,
-        fit_options: Mapping[str, Any] | None = None,
+        fit_options: Mapping[str, float] | None = None,
+        *,
+        frequency_col: Hashable = None,
     ) -> Self:
         """Fit the model. A fit that fails leaves the earlier one in place.
 
         Parameters
         ----------
         df
-            Without a `formula`, every column that no argument names is a covariate.
+            A pandas, polars or pyarrow table. Without a `formula`, every column that no argument
+            names is a covariate.
         duration_col, event_col
             The time of exit, and 1 for an event or 0 for censoring. ``event_col=None`` says that
             every row is an event.
@@ -131,12 +144,12 @@ class HarmonicCoxFitter(CoxPHFitter):
             One column or a list, for this fit only.
         weights_col
             Sampling weights, multiplied with the harmonic ones. Their scale does not matter.
-            They are not counts: repeat the rows of an aggregated table.
+            They are never counts: see `frequency_col`.
         cluster_col
             Marks rows that are not independent, such as the start-stop rows of one subject.
         robust
-            False asks for model-based standard errors, which needs ``gamma=1``. Weights or clusters
-            always get the sandwich.
+            Whether the standard errors are the sandwich's. False needs ``gamma=1``. By default they
+            are, unless ``"auto"`` comes to 1. Weights or clusters always get the sandwich.
         batch_mode
             Has no effect: one algorithm serves tied and untied times.
         timeline
@@ -147,47 +160,56 @@ class HarmonicCoxFitter(CoxPHFitter):
             The time of entry. A row is at risk over ``(entry, duration]``.
         fit_options
             ``precision``, the step in log risk at which to stop, and ``max_steps``.
+        frequency_col
+            How many people each row stands for. The results are those of the repeated rows.
 
         Raises
         ------
         lifelines.exceptions.ConvergenceError
             If there is no finite solution, or none was found. The message gives a remedy.
         """
-        if event_col is None and "event" in df:
+        table = as_table(df)
+        if event_col is None and "event" in table:
             raise ValueError(
                 "event_col=None says that no row is censored, but df has a column 'event'. "
                 "Pass event_col='event', or drop that column."
             )
-        strata = self._default_strata if strata is None else _as_columns(strata)
+        strata = self._default_strata if strata is None else as_columns(strata)
         duration_col = "duration" if duration_col is None else duration_col
-        fit = run_fit(
-            df,
-            Settings(
-                self.gamma, self.eps, self.penalizer, self.l1_ratio, self.solver, self.n_rounds
-            ),
-            Roles(duration_col, event_col, entry_col, weights_col, cluster_col, strata),
-            formula=formula,
-            robust=robust,
-            initial_point=initial_point,
-            timeline=None if timeline is None else as_times(list(timeline), "timeline"),
-            fit_options=fit_options,
-            show_progress=show_progress,
+        roles = Roles(
+            duration_col, event_col, entry_col, weights_col, cluster_col, strata, frequency_col
         )
+        settings = Settings(
+            self.gamma, self.eps, self.penalizer, self.l1_ratio, self.solver, self.n_rounds
+        )
+        timeline = None if timeline is None else as_times(list(timeline), "timeline")
+        with _host.error_types():
+            fit = run_fit(
+                table,
+                settings,
+                roles,
+                formula=formula,
+                robust=robust,
+                initial_point=initial_point,
+                timeline=timeline,
+                fit_options=fit_options,
+                show_progress=show_progress,
+            )
         return self._adopt(fit)
 
     def _adopt(self, fit: Fit) -> Self:
         """Take on the results of a fit, under the names that lifelines gives them."""
         estimate, names = fit.estimate, fit.covariates
         self._fit = fit
-        self._censoring_type = CensoringType.RIGHT
-        for role in ("duration", "event", "entry", "weights", "cluster"):
+        self.gamma_ = estimate.gamma
+        for role in ("duration", "event", "entry", "weights", "cluster", "frequency"):
             setattr(self, f"{role}_col", getattr(fit.roles, role))
         self.formula = fit.design.formula.text if fit.design.formula else None
         self.robust = estimate.variance_units is not None
         self.params_ = pd.Series(estimate.params, index=names, name="coef", copy=True)
         self.variance_matrix_ = pd.DataFrame(estimate.variance, names, names, copy=True)
         self.standard_errors_ = pd.Series(np.sqrt(estimate.variance.diagonal()), names, name="se")
-        self.log_likelihood_ = estimate.log_likelihood
+        self.log_likelihood_ = estimate.objective or estimate.log_likelihood
         self.effective_sample_size_ = estimate.effective_sample_size
         self.convergence_history_ = pd.DataFrame(estimate.history, columns=HISTORY_COLUMNS)
         return self
@@ -200,28 +222,26 @@ class HarmonicCoxFitter(CoxPHFitter):
         if "_fit" not in vars(self):
             raise ValueError("This HarmonicCoxFitter is not fitted. Call `fit` before saving it.")
         arguments = {"strata": self._default_strata, "alpha": self.alpha, "label": self.label}
-        return {"fit": replace(self._fit, weights=None), "arguments": arguments}
+        return {"fit": self._fit, "arguments": arguments}
 
     @classmethod
     def _from_file(cls, state: dict[str, Any], device: object) -> Self:
         return cls(**asdict(state["fit"].settings), **state["arguments"])._adopt(state["fit"])
 
-    # lifelines computes these from `params_` and `standard_errors_` alone.
-    summary = SemiParametricPHFitter.summary
-    confidence_intervals_ = property(SemiParametricPHFitter._compute_confidence_intervals)
-    _compute_z_values = SemiParametricPHFitter._compute_z_values
-    _compute_p_values = SemiParametricPHFitter._compute_p_values
-    predict_hazard = SemiParametricPHFitter.predict_hazard
-
     @property
-    def strata(self) -> Any:
+    def strata(self) -> Columns:
         """The strata of the last fit, or else the constructor's: None, a column or a list."""
         columns = self._fit.roles.strata if "_fit" in vars(self) else self._default_strata
         return list(columns) if len(columns) > 1 else next(iter(columns), None)
 
     @strata.setter
-    def strata(self, columns: Any) -> None:
-        self._default_strata = _as_columns(columns)
+    def strata(self, columns: Columns) -> None:
+        self._default_strata = as_columns(columns)
+
+    @property
+    def regressors(self) -> _host.Regressors:
+        """What turns raw columns into covariates, through its ``transform_df``."""
+        return _host.Regressors(self._fit.design.matrix, self._fit.covariates)
 
     @property
     def harmonic_weights_(self) -> pd.Series:
@@ -251,7 +271,7 @@ class HarmonicCoxFitter(CoxPHFitter):
 
     @property
     def baseline_cumulative_hazard_(self) -> pd.DataFrame:
-        """The weighted Breslow estimate at the mean covariates, time x stratum."""
+        """The cumulative hazard that is predicted at the mean covariates, time x stratum."""
         return _predict.baseline_table(self._fit, "baseline cumulative hazard")
 
     @property
@@ -262,21 +282,21 @@ class HarmonicCoxFitter(CoxPHFitter):
 
     @property
     def baseline_survival_(self) -> pd.DataFrame:
-        """``exp(-baseline_cumulative_hazard_)``. On coarse times it lies above the predictions."""
+        """The survival that is predicted at the mean covariates, time x stratum."""
         return np.exp(-_predict.baseline_table(self._fit, "baseline survival"))
 
-    def predict_log_partial_hazard(self, X: Any) -> pd.Series:
+    def predict_log_partial_hazard(self, X: object) -> pd.Series:
         """Return the log risk relative to the mean training subject, shape (n,)."""
         df = _predict.as_frame(self._fit, X)
         return pd.Series(_predict.log_risks(self._fit, df), index=df.index)
 
-    def predict_partial_hazard(self, X: Any) -> pd.Series:
-        """Return the hazard ratio to the mean training subject, shape (n,)."""
+    def predict_partial_hazard(self, X: object) -> pd.Series:
+        """Return ``exp`` of that, shape (n,). Curves keep its order, but are calibrated."""
         return np.exp(self.predict_log_partial_hazard(X))
 
     def predict_cumulative_hazard(
         self,
-        X: Any,
+        X: object,
         times: ArrayLike | None = None,
         conditional_after: ArrayLike | None = None,
         *,
@@ -289,7 +309,7 @@ class HarmonicCoxFitter(CoxPHFitter):
 
     def predict_survival_function(
         self,
-        X: Any,
+        X: object,
         times: ArrayLike | None = None,
         conditional_after: ArrayLike | None = None,
         *,
@@ -301,7 +321,7 @@ class HarmonicCoxFitter(CoxPHFitter):
         Parameters
         ----------
         X
-            A DataFrame, one row as a Series, or an array of shape (n, p).
+            A table, one row as a Series, or an array of shape (n, p).
         times : shape (T,), optional
             In any order. Past the follow-up a curve stays flat, with an `ExtrapolationWarning`.
         conditional_after : scalar or shape (n,), optional
@@ -313,19 +333,23 @@ class HarmonicCoxFitter(CoxPHFitter):
         asked = _predict.query(self._fit, X, conditional_after, entry, groups)
         return _predict.curves(self._fit, *asked, times, survival=True)
 
-    def predict_percentile(self, X: Any, p: float = 0.5, conditional_after: Any = None) -> Any:
+    def predict_percentile(
+        self, X: object, p: float = 0.5, conditional_after: ArrayLike | None = None
+    ) -> pd.Series | float:
         """Return when survival falls to `p`, or `inf`: shape (n,), or a float for one row."""
         if not 0 <= p <= 1:
             raise ValueError(f"p must be a survival probability from 0 to 1, but is {p!r}.")
         query, labels = _predict.query(self._fit, X, conditional_after)
         return pd.Series(query.quantile(1 - p, ends=True), labels, name=p).squeeze()
 
-    def predict_median(self, X: Any, conditional_after: ArrayLike | None = None) -> Any:
+    def predict_median(
+        self, X: object, conditional_after: ArrayLike | None = None
+    ) -> pd.Series | float:
         """Return `predict_percentile` at 0.5."""
         return self.predict_percentile(X, 0.5, conditional_after)
 
     def predict_risk(
-        self, X: Any, horizon: ArrayLike, *, conditional_after: ArrayLike | None = None
+        self, X: object, horizon: ArrayLike, *, conditional_after: ArrayLike | None = None
     ) -> pd.Series:
         """Return the chance of an event by one `horizon`, or by each row's, shape (n,)."""
         query, labels = _predict.query(self._fit, X, conditional_after)
@@ -333,7 +357,7 @@ class HarmonicCoxFitter(CoxPHFitter):
 
     def predict_restricted_mean(
         self,
-        X: Any,
+        X: object,
         horizon: ArrayLike | None = None,
         *,
         conditional_after: ArrayLike | None = None,
@@ -345,46 +369,61 @@ class HarmonicCoxFitter(CoxPHFitter):
         query, labels = _predict.query(self._fit, X, conditional_after)
         return pd.Series(query.restricted_mean(horizon), labels)
 
-    def predict_expectation(self, X: Any, conditional_after: ArrayLike | None = None) -> pd.Series:
+    def predict_expectation(
+        self, X: object, conditional_after: ArrayLike | None = None
+    ) -> pd.Series:
         """Return `predict_restricted_mean` over the whole follow-up."""
         return self.predict_restricted_mean(X, conditional_after=conditional_after)
 
-    def score(self, df: pd.DataFrame, scoring_method: str = "log_likelihood") -> float:
+    def score(self, df: object, scoring_method: str = "log_likelihood") -> float:
         """Return the ``"log_likelihood"`` per subject or the ``"concordance_index"`` of `df`.
 
         Neither uses the harmonic weights, so models of any `gamma` can be compared.
         """
-        return _diagnostics.score(self._fit, df, scoring_method)
+        return _diagnostics.score(self._fit, as_table(df), scoring_method)
 
-    def compute_residuals(self, training_dataframe: pd.DataFrame, kind: str) -> pd.DataFrame:
+    def compute_residuals(self, training_dataframe: object, kind: str) -> pd.DataFrame:
         """Return residuals in the order of the rows given, with their labels.
 
         `kind` is ``"martingale"`` or ``"deviance"``, for any rows, or ``"schoenfeld"``,
         ``"scaled_schoenfeld"``, ``"score"`` or ``"delta_beta"``, for the training rows.
         """
-        return _diagnostics.residuals(self._fit, training_dataframe, kind)
+        return _diagnostics.residuals(self._fit, as_table(training_dataframe), kind)
 
-    def check_assumptions(self, training_df: pd.DataFrame, *args: Any, **kwargs: Any) -> list:
+    def check_assumptions(
+        self,
+        training_df: object,
+        advice: bool = True,
+        show_plots: bool = False,
+        p_value_threshold: float = 0.01,
+        plot_n_bootstraps: int = 15,
+        columns: Iterable[Hashable] | None = None,
+        raise_on_fail: bool = False,
+    ) -> "list[list[Axes]]":
         """Run lifelines' proportional-hazards check, with its arguments, on the unweighted fit.
 
         Under the harmonic weights that test would reject too often.
         """
         from matplotlib import rc_context
 
-        check = _diagnostics.HazardCheck(self._fit.without_reweighting(), training_df)
-        if kwargs.get("columns") is not None:
-            kwargs["columns"] = [str(name) for name in kwargs["columns"]]
+        check = _diagnostics.hazard_check(self._fit, as_table(training_df))
+        names = None if columns is None else [str(name) for name in columns]
+        options = advice, show_plots, p_value_threshold, plot_n_bootstraps, names, raise_on_fail
         with rc_context({"text.parse_math": False}):
-            return check.check_assumptions(check.rows, *args, **kwargs)
+            return check.check_assumptions(check.rows, *options)
 
     def compute_followup_hazard_ratios(
-        self, training_df: pd.DataFrame, followup_times: Iterable[float]
+        self, training_df: object, followup_times: Iterable[float]
     ) -> pd.DataFrame:
-        """Return the hazard ratios of the same model with follow-up cut at each time, (T, p)."""
+        """Return the hazard ratios of the same model with follow-up cut at each time, (T, p).
+
+        Under ``"auto"`` each cut gets the gamma that its events support. ``attrs["gamma"]`` of the
+        result lists them.
+        """
         roles = self._fit.roles
-        sample = Sample.read(training_df, roles)
+        sample = Sample.read(as_table(training_df), roles)
         outcome = sample.outcome
-        ratios: dict[float, pd.Series] = {}
+        ratios, gammas = {}, {}
         event_col = object() if roles.event is None else roles.event
         for time in np.sort(as_times(list(followup_times), "followup_times")):
             df = sample.df.copy()
@@ -399,16 +438,19 @@ class HarmonicCoxFitter(CoxPHFitter):
                 cluster_col=roles.cluster,
                 entry_col=roles.entry,
                 formula=self.formula,
+                frequency_col=roles.frequency,
             )
-            ratios[time] = model.hazard_ratios_
-        return pd.DataFrame(ratios).T
+            ratios[time], gammas[float(time)] = model.hazard_ratios_, model.gamma_
+        table = pd.DataFrame(ratios).T
+        table.attrs["gamma"] = gammas
+        return table
 
     def wald_test(self) -> StatisticalResult:
         """Test that every coefficient is zero, with `variance_matrix_`."""
         return _report.wald_test(self._fit.estimate)
 
     def log_likelihood_ratio_test(self) -> StatisticalResult:
-        """Test that every coefficient is zero. Only a plain Cox fit allows this test."""
+        """Test that every coefficient is zero. Only a plain Cox fit, at ``gamma_`` 1, allows it."""
         self._require_likelihood("The likelihood-ratio test", "`wald_test()`")
         statistic = 2 * (self.log_likelihood_ - self._fit.estimate.null_log_likelihood)
         return _report.chi_squared_result(statistic, len(self.params_), "log-likelihood ratio test")
@@ -419,39 +461,47 @@ class HarmonicCoxFitter(CoxPHFitter):
         self._require_likelihood("The AIC", "`score` on held-out rows")
         return 2 * (len(self.params_) - self.log_likelihood_)
 
-    AIC_ = SemiParametricPHFitter.AIC_
-
     def _require_likelihood(self, statistic: str, instead: str) -> None:
         fit = self._fit
         designed = fit.roles.weights is not None or fit.roles.cluster is not None
         if fit.estimate.gamma > 1 or designed or np.any(fit.settings.penalizer):
             raise StatError(
-                f"{statistic} is not valid with weights, clusters or a penalty. Use {instead}."
+                f"{statistic} is not valid with weights, clusters or a penalty, and gamma_ is "
+                f"{self.gamma_:.3g}. Use {instead}, or `unweighted_` if gamma is the only obstacle."
             )
 
     def print_summary(
-        self, decimals: int = 2, style: str | None = None, columns: Any = None, **kwargs: Any
+        self,
+        decimals: int = 2,
+        style: str | None = None,
+        columns: Sequence[Hashable] | None = None,
+        **kwargs: object,
     ) -> None:
         """Print the fit as ``"ascii"``, ``"html"`` or ``"latex"``. `kwargs` join the header."""
-        _report.SummaryPrinter(self, self._fit, decimals, columns, kwargs).print(style=style)
+        lines = _report.headers(self._fit, decimals), _report.footers(self._fit, decimals)
+        _host.SummaryPrinter(self, *lines, decimals, columns, kwargs).print(style=style)
 
     def plot(
-        self, columns: Any = None, hazard_ratios: bool = False, ax: Any = None, **style: Any
-    ) -> Any:
+        self,
+        columns: Sequence[Hashable] | None = None,
+        hazard_ratios: bool = False,
+        ax: "Axes | None" = None,
+        **style: object,
+    ) -> "Axes":
         """Draw lifelines' forest plot of the coefficients and their intervals. Return the axes."""
-        ax = SemiParametricPHFitter.plot(self, columns, hazard_ratios, ax, **style)
-        for text in ax.get_yticklabels():
+        drawn = _host.forest_plot(self, columns, hazard_ratios, ax, **style)
+        for text in drawn.get_yticklabels():
             text.set_parse_math(False)
-        return ax
+        return drawn
 
     def plot_partial_effects_on_outcome(
         self,
-        covariates: Any,
-        values: Any,
+        covariates: Columns,
+        values: ArrayLike,
         plot_baseline: bool = True,
         y: str = "survival_function",
-        **kwargs: Any,
-    ) -> Any:
+        **kwargs: object,
+    ) -> "Axes | list[Axes]":
         """Draw curves for `values` of some raw columns, with the rest at their median or mode.
 
         Parameters
@@ -472,11 +522,11 @@ class HarmonicCoxFitter(CoxPHFitter):
         """
         return _plots.plot_partial_effects(self._fit, covariates, values, plot_baseline, y, kwargs)
 
-    def fit_left_censoring(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def fit_left_censoring(self, *args: object, **kwargs: object) -> NoReturn:
         """Refuse: the partial likelihood needs right censoring."""
         raise ValueError("fit_left_censoring is not supported. For late entry use `entry_col`.")
 
-    def fit_interval_censoring(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def fit_interval_censoring(self, *args: object, **kwargs: object) -> NoReturn:
         """Refuse: the partial likelihood needs right censoring."""
         raise ValueError("fit_interval_censoring is not supported, only right censoring.")
 
@@ -500,9 +550,3 @@ class HarmonicCoxFitter(CoxPHFitter):
             estimate = self._fit.estimate
             text += f": fitted with {estimate.n_rows} observations, {estimate.n_events} events"
         return f"<pycox_dha.{text}>"
-
-
-def _as_columns(strata: Any) -> tuple[Hashable, ...]:
-    if strata is None:
-        return ()
-    return tuple(strata) if pd.api.types.is_list_like(strata) else (strata,)

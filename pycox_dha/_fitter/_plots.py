@@ -1,28 +1,37 @@
 """Curves for chosen values of the covariates."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from pandas.api.types import is_list_like
+from numpy.typing import ArrayLike
 
 from pycox_dha._data.checks import listed
 from pycox_dha._fitter._fit import Fit
 from pycox_dha._fitter._predict import curves, query
+from pycox_dha._fitter._sample import Columns, as_columns
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _MOST_FIGURES = 20
 
 
 def plot_partial_effects(
-    fit: Fit, covariates: Any, values: Any, plot_baseline: bool, y: str, style: dict[str, Any]
-) -> Any:
+    fit: Fit,
+    covariates: Columns,
+    values: ArrayLike,
+    plot_baseline: bool,
+    y: str,
+    style: dict[str, Any],
+) -> "Axes | list[Axes]":
     """Draw a curve for each row of `values`, with the other columns at their typical values."""
     from matplotlib import pyplot as plt
 
     if y not in ("survival_function", "cumulative_hazard"):
         raise ValueError(f"y must be 'survival_function' or 'cumulative_hazard', but is {y!r}.")
     is_column = isinstance(covariates, Hashable) and covariates in fit.design.typical
-    names = list(covariates) if is_list_like(covariates) and not is_column else [covariates]
+    names = (covariates,) if is_column else as_columns(covariates)
     if unknown := [name for name in names if name not in fit.design.typical]:
         raise ValueError(
             f"The model does not read column {listed(unknown)}, only {listed(fit.design.columns)}."
@@ -47,7 +56,7 @@ def plot_partial_effects(
     axes = []
     for stratum in fit.stratum_labels:
         ax = given_ax or plt.figure(figsize=figsize).add_subplot()
-        keys = stratum if len(fit.roles.strata) > 1 else [stratum]
+        keys = as_columns(stratum) if len(fit.roles.strata) > 1 else (stratum,)
         for name, key in zip(fit.roles.strata, keys, strict=False):
             rows[name] = [key] * len(rows)
         table = curves(fit, *query(fit, rows), None, survival=y == "survival_function")

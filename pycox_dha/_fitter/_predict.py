@@ -1,7 +1,6 @@
 """Predictions for new rows, in their order and with their labels."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,23 +8,23 @@ from numpy.typing import ArrayLike
 
 from pycox_dha._curves.query import Query, Source
 from pycox_dha._curves.steps import StepCurves, step_chunks
-from pycox_dha._data.checks import check_aligned, check_prediction_size, listed
+from pycox_dha._data.checks import as_pandas, check_aligned, check_prediction_size, listed
 from pycox_dha._data.outcome import Positions
 from pycox_dha._fitter._fit import Fit
 from pycox_dha._fitter._sample import group_codes
 from pycox_dha._maths.breslow import Baseline
 
 
-def as_frame(fit: Fit, X: Any) -> pd.DataFrame:
+def as_frame(fit: Fit, X: object) -> pd.DataFrame:
     """Return a DataFrame, one row as a Series, or an array of the raw columns, as a DataFrame."""
-    if isinstance(X, pd.DataFrame):
+    if isinstance(X := as_pandas(X), pd.DataFrame):
         return X
     columns = fit.design.columns
     if isinstance(X, pd.Series):
         if columns == [X.name] and X.name not in X.index:
             return X.to_frame()
         return X.to_frame().T.infer_objects()
-    array = np.atleast_2d(X)
+    array = np.atleast_2d(np.asarray(X))
     if fit.design.formula is not None or array.shape[1:] != (len(columns),):
         raise ValueError(
             f"X must be a DataFrame with the columns {listed(columns)}, or an array of them for a "
@@ -58,14 +57,16 @@ def by_stratum(
 
 def query(
     fit: Fit,
-    X: Any,
+    X: object,
     conditional_after: ArrayLike | None = None,
     entry: ArrayLike | None = None,
     groups: ArrayLike | None = None,
 ) -> tuple[Query[StepCurves], pd.Index]:
     """Return the predictions for `X`, and the labels of their subjects."""
     df = as_frame(fit, X)
-    check_aligned(df, conditional_after, entry, groups)
+    check_aligned(
+        df if isinstance(X, pd.DataFrame | pd.Series) else None, conditional_after, entry, groups
+    )
     scores = log_risks(fit, df)
 
     def chunks(row_size: int) -> Iterator[tuple[Positions, StepCurves]]:
@@ -94,11 +95,9 @@ def curves(
 
 
 def baseline_table(fit: Fit, name: str) -> pd.DataFrame:
-    """Return the cumulative baseline hazard at every training time, with a column a stratum."""
+    """Return the mean subject's cumulative hazard at every training time, a column a stratum."""
     times, labels = np.unique(fit.estimate.times), fit.stratum_labels
     check_prediction_size(len(labels), len(times))
-    table = np.column_stack(
-        [fit.estimate.baseline(code, False).at(times) for code in range(len(labels))]
-    )
+    table = np.column_stack([fit.estimate.baseline(code).at(times) for code in range(len(labels))])
     columns = pd.Index(labels if fit.roles.strata else [name], tupleize_cols=False)
     return pd.DataFrame(table, index=times, columns=columns)

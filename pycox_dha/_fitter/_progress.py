@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from numbers import Real
-from typing import Any
 
 from pycox_dha._data.checks import check_count, listed
 
@@ -12,7 +11,9 @@ HISTORY_COLUMNS = ["gamma", "step", "log_likelihood"]
 class Progress:
     """The limits in `fit_options`, and one row of `HISTORY_COLUMNS` for each iteration."""
 
-    def __init__(self, fit_options: Mapping[str, Any] | None, precision: float, show: bool) -> None:
+    def __init__(
+        self, fit_options: Mapping[str, float] | None, precision: float, show: bool
+    ) -> None:
         options = {"precision": precision, "max_steps": 100} | dict(fit_options or {})
         self.precision = options.pop("precision")
         self.max_steps = check_count(options.pop("max_steps"), "fit_options['max_steps']")

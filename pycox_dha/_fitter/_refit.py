@@ -1,14 +1,12 @@
 """The paper's solver: refit with lifelines, reweight, and repeat."""
 
-import warnings
-
 import numpy as np
 import pandas as pd
 from lifelines.exceptions import ConvergenceError, ConvergenceWarning
-from lifelines.fitters.coxph_fitter import SemiParametricPHFitter
 
 from pycox_dha._data.checks import warn
 from pycox_dha._fitter._equation import Equation, Point
+from pycox_dha._fitter._host import optimise
 from pycox_dha._fitter._progress import Progress
 from pycox_dha._maths.weights import HarmonicWeights
 
@@ -62,35 +60,21 @@ def _refit(point: Point) -> Point:
     """Run lifelines' optimiser with the weights of `point` held fixed."""
     equation = point.equation
     sample, sets = equation.sample, equation.sample.risk_sets
-    order = np.lexsort((sets.is_event, sets.last))
-    stratified = len(sample.stratum_labels) > 1
-    index = pd.Index(sample.strata[order], name="stratum") if stratified else None
-
-    def column(values: np.ndarray) -> pd.Series:
-        return pd.Series(values[order], index=index)
-
-    model = SemiParametricPHFitter(
+    order = sample.repeated()
+    order = order[np.lexsort((sets.is_event[order], sets.last[order]))]
+    columns = {
+        "stratum": sample.strata,
+        "duration": sets.last + 1.0,
+        "event": sets.is_event,
+        "weight": sample.outcome.weights_or_one * point.weights,
+    } | ({} if sample.outcome.entry is None else {"entry": sets.first})
+    coef = optimise(
+        equation.X[order],
+        pd.DataFrame({name: values[order] for name, values in columns.items()}),
         # lifelines multiplies the penalty by the number of rows, which splitting would change.
-        penalizer=(equation.ridge + equation.lasso) / len(order),
-        l1_ratio=equation.l1_ratio if equation.lasso.any() else 0,
-        strata="stratum" if stratified else None,
+        (equation.ridge + equation.lasso) / len(order),
+        equation.l1_ratio if equation.lasso.any() else 0,
     )
-    model._batch_mode, model.event_col = None, "event"
-    # Its advice is about its own arguments. The result is checked below instead.
-    with warnings.catch_warnings(), np.errstate(all="ignore"):
-        warnings.simplefilter("ignore")
-        coef, _, _ = model._newton_raphson_for_efron_model(
-            pd.DataFrame(equation.X[order], index=index),
-            column(sets.last + 1.0),
-            column(sets.is_event),
-            column(sample.outcome.weights_or_one * point.weights),
-            None if sample.outcome.entry is None else column(sets.first),
-            show_progress=False,
-            step_size=0.5,  # Its default overshoots on skewed covariates.
-            precision=1e-16,
-            r_precision=1e-16,
-            max_steps=200,
-        )
     coef[(equation.lasso > 0) & (np.abs(coef) < _ZERO)] = 0
     refitted = Point(equation, coef, point.harmonic, weighting=point.coef)
     if not refitted.error < 1e-4 * equation.n_events:

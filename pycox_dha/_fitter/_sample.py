@@ -1,18 +1,20 @@
 """The outcome, strata, subjects and weights of a DataFrame's rows."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
-from pycox_dha._data.checks import listed, refuse_rows, select_columns
-from pycox_dha._data.outcome import Outcome, Target, as_outcome, subject_codes
-from pycox_dha._maths.risk_sets import RiskSets
+from pycox_dha._data.checks import as_counts, as_pandas, listed, refuse_rows, select_columns
+from pycox_dha._data.outcome import Outcome, Target, as_outcome
+from pycox_dha._fitter._subjects import find_subjects, independent_units, row_shares
+from pycox_dha._maths.chunks import weighted_product
+from pycox_dha._maths.risk_sets import RiskSets, group_sums
 
-FEW_UNITS = 10  # Fewer independent units than this cannot carry a sandwich.
-_LARGEST_MATCHED_SET = 30
+Columns = Hashable | Iterable[Hashable]
+_MOST_EVENTS = 2**27  # Efron's rule has a term for each, in several arrays of 1 GiB.
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Roles:
     weights: Hashable
     cluster: Hashable
     strata: tuple[Hashable, ...]
+    frequency: Hashable = None
 
     @property
     def named(self) -> dict[str, Hashable]:
@@ -39,7 +42,7 @@ class Roles:
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """The rows that have a weight above zero, in the DataFrame's order.
+    """The rows that have a weight and a count above zero, in the DataFrame's order.
 
     Attributes
     ----------
@@ -47,70 +50,133 @@ class Sample:
     kept : shape (n_given,)
         Which of the given rows those are.
     outcome
-        Its weights are the user's, scaled to mean 1 over subjects.
+        Its weights are the user's divided by `weight_scale`, their mean over subjects.
+    counts : shape (n,), optional
+        How many people each row stands for, or None if that is always one.
     strata, stratum_labels
         Each row's code, shape (n,), and the label of each code.
     subjects : shape (n,), optional
         Each row's subject, or None if each row is one.
     shares : shape (n,)
-        Each row's part of its subject's time at risk in its stratum.
-    units, unit_name
-        The independent units for the variance, shape (n,) or None for rows, and what they are.
+        Each row's part of its subject's time at risk in its stratum, times its count.
+    units
+        The groupings of dependent rows, from `independent_units`.
     """
 
     df: pd.DataFrame
     kept: np.ndarray
     outcome: Outcome
+    weight_scale: float
+    counts: np.ndarray | None
     risk_sets: RiskSets
     strata: np.ndarray
-    stratum_labels: list[Any]
+    stratum_labels: list[Hashable]
     subjects: np.ndarray | None
     shares: np.ndarray
-    units: np.ndarray | None
-    unit_name: str
+    is_clustered: bool
+    units: dict[str, np.ndarray]
 
     @classmethod
     def read(cls, df: pd.DataFrame, roles: Roles, need_events: bool = True) -> "Sample":
         """Validate the columns of `df` that `roles` names."""
-        if not isinstance(df, pd.DataFrame):
-            raise TypeError(f"df must be a pandas DataFrame, but is a {type(df).__name__}.")
         select_columns(df.iloc[:0], roles.columns)
         fields = Target(roles.duration, roles.event, roles.entry, roles.weights)._asdict()
         raw = Target(*(None if name is None else df[name] for name in fields.values()))
+        counts = None
+        if roles.frequency is not None:
+            counts = as_counts(df[roles.frequency], f"Column {roles.frequency!r}")
         outcome = as_outcome(
             raw._replace(events=np.ones(len(df))) if roles.event is None else raw,
             names={field: f"Column {name!r}" for field, name in fields.items()},
+            weights=None if counts is None else counts > 0,
             need_events=need_events,
         )
         weights = np.ones(len(df)) if outcome.weights is None else outcome.weights
         kept = weights > 0
         if not kept.any():
-            raise ValueError(f"Column {roles.weights!r} has no weight above zero.")
+            raise ValueError("No row has a weight and a count above zero.")
         if not kept.all():
             df, outcome, weights = df[kept], outcome.take(kept), weights[kept]
+        counts = counts[kept] if counts is not None and counts[kept].max() > 1 else None
+        if counts is not None and counts @ outcome.events > _MOST_EVENTS:
+            raise ValueError(
+                f"Column {roles.frequency!r} counts more than {_MOST_EVENTS:,} events, which would "
+                "not fit in memory. Divide the counts by 10 or more, and round them."
+            )
 
         strata, labels = group_codes(df, roles.strata)
         clusters = subjects = None
         if roles.cluster is not None:
             clusters = group_codes(df, (roles.cluster,))[0]
-            if _are_histories(clusters, outcome):
-                subjects = subject_codes(df[roles.cluster], outcome)
-        shares = _shares(subjects, strata, outcome)
-        weights = weights / weights.max()
-        outcome = replace(outcome, weights=weights / np.average(weights, weights=shares))
-        risk_sets = RiskSets(outcome, strata)
-        units = _independent_units(clusters, strata, shares)
-        return cls(df, kept, outcome, risk_sets, strata, labels, subjects, shares, *units)
+            subjects = find_subjects(df[roles.cluster], clusters, outcome, counts)
+        shares = row_shares(subjects, strata, outcome) if counts is None else counts
+        scale = weights.max() * np.average(weights / weights.max(), weights=shares)
+        outcome = replace(outcome, weights=weights / scale)
+        return cls(
+            *(df, kept, outcome, scale, counts, RiskSets(outcome, strata), strata, labels),
+            *(subjects, shares, clusters is not None, independent_units(clusters, strata, shares)),
+        )
 
-    def by_subject(self, values: np.ndarray) -> np.ndarray:
-        """Average `values`, shape (n,), over each subject's rows."""
+    @property
+    def people(self) -> np.ndarray:
+        """How many people each row stands for, shape (n,)."""
+        return np.broadcast_to(1.0, len(self.df)) if self.counts is None else self.counts
+
+    @cached_property
+    def weights(self) -> np.ndarray:
+        """Each row's sampling weight times its count, shape (n,)."""
+        given = self.outcome.weights_or_one
+        return given if self.counts is None else given * self.counts
+
+    def repeated(self) -> np.ndarray:
+        """Return the position of each person's row."""
+        return np.repeat(np.arange(len(self.df)), self.people.astype(np.int64))
+
+    def by_subject(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Average `values`, shape (n,), over each subject's rows. Also return their counts."""
         if self.subjects is None:
-            return values
+            return values, self.people
         totals = np.bincount(self.subjects, self.shares * values)
-        return totals / np.bincount(self.subjects, self.shares)
+        return totals / np.bincount(self.subjects, self.shares), np.ones(len(totals))
+
+    def scatter(self, influence: np.ndarray) -> np.ndarray:
+        """Return the variance of the sum of the rows of `influence`, (n, p), with shape (p, p).
+
+        It is the cross-product of the units' sums. Two groupings that cross add theirs, less that
+        of their intersections.
+        """
+        groupings = list(self.units.values())
+        if len(groupings) < 2:
+            return self._scatter(influence, *groupings or [np.array(-1)])
+        cells = pd.factorize(groupings[0] * (groupings[1].max() + 1) + groupings[1])[0]
+        first, second, both = (self._scatter(influence, codes) for codes in (*groupings, cells))
+        sizes, directions = np.linalg.eigh(first + second - both)
+        return directions * sizes.clip(0) @ directions.T
+
+    def count_units(self) -> int:
+        """Return the number of independent units, in the grouping that has the fewest."""
+        groupings = list(self.units.values()) or [np.array(-1)]
+        return int(min(codes.max() + 1 + (self.people * (codes < 0)).sum() for codes in groupings))
+
+    def _scatter(self, influence: np.ndarray, codes: np.ndarray) -> np.ndarray:
+        if self.counts is None and not codes.ndim:
+            return influence.T @ influence
+        # Each of a row's people has an equal part of its influence.
+        total = weighted_product(influence, (codes < 0) / self.people, influence)
+        if codes.ndim:
+            sums = group_sums(codes + 1, codes.max() + 2, np.ones(len(codes)), influence)[1:]
+            total += sums.T @ sums
+        return total
 
 
-def group_codes(df: pd.DataFrame, columns: tuple[Hashable, ...]) -> tuple[np.ndarray, list[Any]]:
+def kish_number(weights: np.ndarray, people: np.ndarray) -> float:
+    """Return `effective_number` of `weights` as if each were repeated for its `people`."""
+    return float((people @ weights) ** 2 / max(people @ weights**2, 1e-300))
+
+
+def group_codes(
+    df: pd.DataFrame, columns: tuple[Hashable, ...]
+) -> tuple[np.ndarray, list[Hashable]]:
     """Number the distinct values of `columns`. Several columns give tuples as labels."""
     if not columns:
         return np.zeros(len(df), np.int64), [None]
@@ -123,38 +189,17 @@ def group_codes(df: pd.DataFrame, columns: tuple[Hashable, ...]) -> tuple[np.nda
     return codes, labels.tolist()
 
 
-def _are_histories(clusters: np.ndarray, outcome: Outcome) -> bool:
-    """Tell one subject's start-stop rows from a family or a site, whose rows overlap freely.
-
-    Clusters whose rows more often join end to start than overlap are histories with a mistake.
-    """
-    if outcome.entry is None:
-        return False
-    order = np.lexsort((outcome.durations, outcome.entry, clusters))
-    same = np.diff(clusters[order]) == 0
-    starts, ends = outcome.entry[order[1:]][same], outcome.durations[order[:-1]][same]
-    joined = np.isclose(starts, ends, rtol=1e-9, atol=0)
-    overlaps = np.count_nonzero((starts < ends) & ~joined)
-    return bool(not overlaps or overlaps < np.count_nonzero(joined))
+def as_columns(columns: Columns) -> tuple[Hashable, ...]:
+    """Return None, one column or several as a tuple."""
+    if isinstance(columns, Iterable) and pd.api.types.is_list_like(columns):
+        return tuple(columns)
+    return () if columns is None else (columns,)
 
 
-def _shares(subjects: np.ndarray | None, strata: np.ndarray, outcome: Outcome) -> np.ndarray:
-    if subjects is None:
-        return np.ones(len(strata))
-    stay = pd.factorize(subjects * (strata.max() + 1) + strata)[0]
-    lengths = outcome.durations - outcome.entry
-    lengths = np.where(np.bincount(stay, lengths)[stay] > 0, lengths, 1)
-    return lengths / np.bincount(stay, lengths)[stay]
-
-
-def _independent_units(
-    clusters: np.ndarray | None, strata: np.ndarray, shares: np.ndarray
-) -> tuple[np.ndarray | None, str]:
-    """Take matched sets whole: the residuals in a small stratum are far from independent."""
-    sizes = np.bincount(strata, shares)
-    size = np.average(sizes, weights=sizes)  # of the stratum of a typical subject
-    count = sizes.sum() / size
-    matched = count >= FEW_UNITS and size <= min(count, _LARGEST_MATCHED_SET) + 1e-9
-    if matched and (clusters is None or pd.Series(strata).groupby(clusters).nunique().max() == 1):
-        return strata, "strata"
-    return clusters, "rows" if clusters is None else "clusters"
+def as_table(df: object) -> pd.DataFrame:
+    """Return a pandas, polars or pyarrow table as a pandas one."""
+    if not isinstance(table := as_pandas(df), pd.DataFrame):
+        raise TypeError(
+            f"df must be a pandas DataFrame, or a polars or pyarrow table, not {type(df).__name__}."
+        )
+    return table

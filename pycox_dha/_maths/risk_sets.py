@@ -73,7 +73,7 @@ class RiskSets:
                 total += _scan_blocks(group_sums(self.first[rows], m, *part), width)
         return total
 
-    def events(self, values: np.ndarray) -> np.ndarray:
+    def events(self, values: np.ndarray | float) -> np.ndarray:
         """Sum `values`, shape (n,), over the rows with an event at each time."""
         return np.bincount(self.last, values * self.is_event, len(self.times))
 

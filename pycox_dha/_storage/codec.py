@@ -17,7 +17,6 @@ import pandas as pd
 # its `_state()` if it has that and a `_from_state`.
 _RECORDS = {
     "Baseline": "_maths.breslow",
-    "Design": "_fitter._design",
     "Estimate": "_fitter._estimate",
     "Fit": "_fitter._fit",
     "InputSpec": "_torch.inputs",

@@ -21,15 +21,20 @@ def upgrade_fitter(state: dict[str, Any]) -> dict[str, Any]:
     fit = {
         "settings": record("Settings", _values(state["settings"])),
         "roles": record("Roles", dict(zip(roles, decode(state["roles"], {}), strict=True))),
-        "design": record("Design", {"typical": typical, "formula": formula}),
+        "design": {"typical": typical, "formula": formula},
         "stratum_labels": decode(state["strata"], {}),
-        "estimate": record("Estimate", _values(state["estimate"])),
-        "unweighted": record("Estimate", _values(state["unweighted"])),
+        "estimate": _estimate(_values(state["estimate"])),
+        "unweighted": _estimate(_values(state["unweighted"])),
         "timeline": state["timeline"],
         "time": state["time"],
         "weights": None,
     }
     return {"fit": record("Fit", fit), "arguments": _values(state["arguments"])}
+
+
+def _estimate(state: dict[str, Any]) -> object:
+    curves = state.pop("cumulative"), state.pop("predictive"), None
+    return record("Estimate", state | {"lazy_curves": curves})
 
 
 def _values(packed: dict[str, Any]) -> dict[str, Any]:

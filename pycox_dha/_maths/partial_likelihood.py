@@ -4,12 +4,17 @@ from functools import cached_property
 
 import numpy as np
 
-from pycox_dha._fitter._chunks import chunks, weighted_product
+from pycox_dha._maths.chunks import chunks, weighted_product
 from pycox_dha._maths.risk_sets import RiskSets, group_sums
 
 
 class Ties:
     """The times that have several events. Efron's rule gives such a time one term per event.
+
+    Parameters
+    ----------
+    people : shape (n,), optional
+        How many people each row stands for.
 
     Attributes
     ----------
@@ -21,9 +26,9 @@ class Ties:
         For each term, the part of the tied events that has left its risk set.
     """
 
-    def __init__(self, risk_sets: RiskSets) -> None:
+    def __init__(self, risk_sets: RiskSets, people: np.ndarray | None = None) -> None:
         self.risk_sets = risk_sets
-        counts = np.bincount(risk_sets.last[risk_sets.is_event], minlength=len(risk_sets.times))
+        counts = risk_sets.events(1.0 if people is None else people).astype(np.int64)
         self.times = np.flatnonzero(counts > 1)
         self.counts = counts[self.times]
         position = np.where(counts > 1, np.cumsum(counts > 1) - 1, len(self.times))
