@@ -111,7 +111,9 @@ def risk_error(n_cohorts: int = 100) -> None:
             squares += np.square(errors).reshape(2, 5, -1).mean(axis=2)
             notes.append([model.unweighted_.concordance_index_, model.gamma_])
         (c, gamma), ratios = np.mean(notes, axis=0), np.sqrt(squares[0] / squares[1])
-        print(f"  C {c:.2f}, {p} columns, {n_events} events, gamma_ {gamma:.1f}: {ratios.round(2)}")
+        worst = np.sqrt(squares[0, ratios.argmax()] / n_cohorts)
+        print(f"  C {c:.2f}, {p} columns, {n_events} events, gamma_ {gamma:.1f}: ", end="")
+        print(f"{ratios.round(2)}, the worst with an RMSE of {worst:.1e}")
 
 
 def coarse_times(n: int = 20_000) -> None:

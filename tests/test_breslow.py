@@ -37,6 +37,72 @@ def test_scores_that_are_all_beyond_floating_point_are_refused():
         Baseline.fit(Outcome(np.array([1.0, 2]), np.array([1, 1])), np.array([900.0, 901]), None)
 
 
+def calibrated_risks(outcome, scores, asked=None):
+    asked = scores if asked is None else asked
+    return ask(asked, None, Baseline.calibrated(outcome, scores)).risk(outcome.durations.max())
+
+
+def cohort(n=2000):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=n)
+    times = rng.exponential(size=n) / np.exp(x - 1)
+    return x, as_outcome((times.clip(0, 1), times < 1)), -np.expm1(-np.exp(x - 1))
+
+
+@pytest.mark.parametrize(
+    "distort",
+    [
+        lambda x: 2 * x,
+        lambda x: x + 5000,
+        lambda x: 1e4 * x,
+        lambda x: np.where(x < 0, x / 3, 3 * x),
+        lambda x: np.round(3 * x),
+    ],
+)
+def test_calibration_recovers_risks_from_scores_that_only_rank(distort):
+    x, outcome, truth = cohort()
+    assert np.abs(calibrated_risks(outcome, distort(x)) - truth).mean() < 0.04
+
+
+@pytest.mark.parametrize("n", [3, 12, 2000])
+@pytest.mark.parametrize("kind", ["constant", "reversed", "perfect", "two levels", "far apart"])
+def test_calibration_keeps_the_order_and_the_level_of_awkward_scores(n, kind):
+    x, outcome, _ = cohort(n)
+    outcome.events[outcome.durations.argmin()] = 1
+    scores = {
+        "constant": np.full(n, 900.0),
+        "reversed": -x,
+        "perfect": -1e3 * outcome.durations,
+        "two levels": 1.0 * (x > 0),
+        "far apart": 1e6 * x**3,
+    }[kind]
+    risks = calibrated_risks(outcome, scores, np.sort(np.r_[scores, -1e12, 1e12]))
+    assert (np.diff(risks) >= 0).all()
+    assert risks[1:-1].mean() == pytest.approx(outcome.events.mean(), abs=0.03 + 1 / n)
+
+
+def test_calibration_follows_weights_and_counts():
+    x, outcome, _ = cohort(500)
+    counts, scores = np.arange(500) % 3, x + np.abs(x) * 0.9
+    rows = np.repeat(np.arange(500), counts)
+    repeated = Baseline.calibrated(outcome.take(rows), scores[rows])
+    expected = ask(scores, None, repeated).risk(1)
+    assert_allclose(
+        ask(scores, None, Baseline.calibrated(outcome, scores, counts)).risk(1), expected
+    )
+    weighted = as_outcome(outcome, weights=1e-9 * counts)
+    assert_allclose(calibrated_risks(weighted, scores), expected, atol=0.05)
+
+
+@pytest.mark.parametrize("offset", [-3.0, 40.0])
+def test_a_shifted_baseline_predicts_the_same_for_shifted_scores(offset):
+    x, outcome, _ = cohort(300)
+    for baseline in (Baseline.calibrated(outcome, 2 * x), Baseline.fit(outcome, x, None)):
+        moved = baseline.shifted(offset)
+        assert_allclose(ask(x + offset, None, moved).risk(1), ask(x, None, baseline).risk(1))
+        assert_allclose(ask(np.zeros(1), None, moved).cumulative_hazard()[0], moved.cumulative)
+
+
 def test_curves_are_steps_at_the_times_asked():
     hazard = ask().cumulative_hazard([4, 0, 3.9, 4, 1])
     assert_allclose(hazard, np.outer([1, 2], [0.6, 0, 0.1, 0.6, 0.1]))

@@ -19,7 +19,7 @@ def rossi():
 
 @pytest.fixture(scope="module")
 def fitter():
-    return HarmonicCoxFitter().fit(rossi(), "week", "arrest", weights_col="v", **OPTIONS)
+    return HarmonicCoxFitter(gamma=10).fit(rossi(), "week", "arrest", weights_col="v", **OPTIONS)
 
 
 @pytest.fixture(scope="module")
@@ -46,14 +46,14 @@ def test_fixed_weight_sandwich(frozen):
     assert_allclose(frozen.variance_matrix_, expected, rtol=1e-7)
 
 
-def test_baseline_allows_for_entry(fitter):
+def test_baseline_allows_for_entry(frozen):
     # summary(survfit(f, data.frame(fin = 1, age = 25, prio = 3), ctype = 1), c(10, 30, 52))$cumhaz
     expected = [
         [0.09806389618, 0.28060916651, 0.42179253402],
         [0.08273024667, 0.17036253296, 0.27894629338],
     ]
     rows = rossi().head(2).assign(fin=1, age=25, prio=3, wexp=[0, 1])
-    assert_allclose(fitter.predict_cumulative_hazard(rows, [10, 30, 52]).T, expected, rtol=1e-7)
+    assert_allclose(frozen.predict_cumulative_hazard(rows, [10, 30, 52]).T, expected, rtol=1e-7)
 
 
 def test_residuals(fitter):

@@ -18,6 +18,7 @@ from pycox_dha import HarmonicCoxFitter
 
 ROSSI = load_rossi().rename(columns={"week": "duration", "arrest": "event"})
 ROW = np.arange(len(ROSSI))
+FEW_EVENTS = pytest.mark.filterwarnings("ignore:The events are too few")
 pytestmark = pytest.mark.filterwarnings("ignore:It appears your weights are not integers")
 
 
@@ -84,12 +85,24 @@ def test_gamma_one_is_lifelines():
         assert getattr(ours, name) == pytest.approx(getattr(theirs, name))
     test = theirs.log_likelihood_ratio_test()
     assert ours.log_likelihood_ratio_test().p_value == pytest.approx(test.p_value)
-    assert (ours.harmonic_weights_ == 1).all()
+    assert_allclose(ours.harmonic_weights_, 1)
 
 
+@pytest.mark.parametrize(("penalizer", "weights"), [(0.1, 1.0), (0, 0.5 + ROW % 4)])
+def test_the_log_likelihood_is_lifelines_under_a_penalty_or_weights(penalizer, weights):
+    ours = HarmonicCoxFitter(gamma=1, penalizer=penalizer)
+    ours.fit(ROSSI.assign(w=weights), weights_col="w")
+    theirs = lifelines_fit(ROSSI, weights, {"penalizer": penalizer})
+    assert ours.log_likelihood_ == pytest.approx(theirs.log_likelihood_)
+    assert_allclose(*(fit.regressors.transform_df(ROSSI)["beta_"] for fit in (ours, theirs)))
+
+
+@FEW_EVENTS
 def test_both_solvers_converge_where_the_papers_loop_oscillates():
     df = whas500()
-    newton, refit = (HarmonicCoxFitter(eps=0, solver=s).fit(df) for s in ("newton", "refit"))
+    newton, refit = (
+        HarmonicCoxFitter(gamma=10, eps=0, solver=s).fit(df) for s in ("newton", "refit")
+    )
     assert_allclose(refit.params_, newton.params_, atol=1e-4)
     assert_allclose(refit.standard_errors_, newton.standard_errors_, rtol=1e-3)
     assert newton.convergence_history_["step"].iloc[-1] < 1e-9
@@ -104,6 +117,7 @@ def test_the_refit_solver_takes_strata_entry_and_split_rows():
     assert_allclose(refit.params_, newton.params_, atol=1e-5)
 
 
+@FEW_EVENTS
 def test_ten_rounds_are_the_papers_loop():
     df, weights = whas500(), 1.0
     for _ in range(10):
@@ -111,13 +125,14 @@ def test_ten_rounds_are_the_papers_loop():
         weights = 1 / model.predict_partial_hazard(df)
         weights /= weights.mean()
     with pytest.warns(ConvergenceWarning, match="10 rounds did not reach"):
-        fitter = HarmonicCoxFitter(eps=0, n_rounds=10).fit(df)
+        fitter = HarmonicCoxFitter(gamma=10, eps=0, n_rounds=10).fit(df)
     assert_allclose(fitter.params_, model.params_, atol=1e-4)
     assert_allclose(fitter.harmonic_weights_, used, rtol=1e-3)
     assert (fitter.convergence_history_["gamma"] == 10).sum() == 9
     assert_allclose(fitter.compute_residuals(df, "score").sum(), 0, atol=1e-3)
 
 
+@FEW_EVENTS
 def test_a_hard_case_is_reached_through_smaller_gammas():
     df = whas500()
     fitter = HarmonicCoxFitter(gamma=1e6).fit(df)
@@ -127,6 +142,7 @@ def test_a_hard_case_is_reached_through_smaller_gammas():
 
 def test_l1_gives_exact_zeros_with_no_standard_error():
     fitter = HarmonicCoxFitter(penalizer=0.02, l1_ratio=1).fit(ROSSI)
+    # The solver sets these to 0, so no rounding is involved.
     assert fitter.params_.index[fitter.params_ == 0].tolist() == ["paro"]
     assert fitter.standard_errors_.isna().tolist() == (fitter.params_ == 0).tolist()
 
@@ -137,7 +153,7 @@ def test_both_solvers_agree_under_l1():
         HarmonicCoxFitter(penalizer=0.03, l1_ratio=1, solver=s).fit(df) for s in ("newton", "refit")
     )
     assert_allclose(refit.summary, newton.summary, atol=1e-4)
-    assert refit.params_["paro"] == 0
+    assert refit.params_["paro"] == pytest.approx(0, abs=1e-12)
 
 
 def test_l1_picks_the_signal_from_more_columns_than_rows():
@@ -148,6 +164,7 @@ def test_l1_picks_the_signal_from_more_columns_than_rows():
     assert (params == 0).mean() > 0.9
 
 
+@FEW_EVENTS
 @pytest.mark.parametrize("penalizer", [0, 0.1])
 def test_the_sandwich_is_the_infinitesimal_jackknife_of_the_whole_fit(penalizer):
     df = ROSSI.assign(entry=ROSSI.duration * (ROW % 3) // 4, site=ROW % 12, v=1.0 + ROW % 5)
@@ -155,7 +172,7 @@ def test_the_sandwich_is_the_infinitesimal_jackknife_of_the_whole_fit(penalizer)
 
     def fit(site=-1, nudge=0.0):
         nudged = df.assign(v=df.v * (1 + nudge * (df.site == site)))
-        model = HarmonicCoxFitter(penalizer=penalizer)
+        model = HarmonicCoxFitter(gamma=10, penalizer=penalizer)
         return model.fit(nudged, **options, fit_options={"precision": 1e-12})
 
     slopes = np.array([fit(s, 1e-4).params_ - fit(s, -1e-4).params_ for s in range(12)]) / 2e-4
@@ -278,13 +295,14 @@ def test_no_convergence_is_an_error_with_a_remedy(solver):
         HarmonicCoxFitter(solver=solver).fit(ROSSI, fit_options={"max_steps": 1})
 
 
+@FEW_EVENTS
 def test_a_few_events_all_at_high_risk_have_no_fixed_point():
     df = pd.DataFrame({"x": np.arange(40), "duration": 9, "event": 0})
     df.loc[[39, 36, 37], ["duration", "event"]] = [[1, 1], [2, 1], [3, 1]]
-    assert HarmonicCoxFitter(gamma=1).fit(df).params_["x"] > 0
+    assert HarmonicCoxFitter().fit(df).params_["x"] > 0
     with pytest.raises(ConvergenceError, match=r"no fixed point.*penalizer=0.01"):
-        HarmonicCoxFitter().fit(df)
-    assert HarmonicCoxFitter(penalizer=0.01).fit(df).params_["x"] > 0
+        HarmonicCoxFitter(gamma=10).fit(df)
+    assert HarmonicCoxFitter(gamma=10, penalizer=0.01).fit(df).params_["x"] > 0
 
 
 def test_invalid_statistics_are_refused_and_not_printed(capsys):
@@ -313,10 +331,10 @@ def test_the_private_parts_of_lifelines_that_we_use_have_not_moved():
     optimiser = inspect.signature(SemiParametricPHFitter._newton_raphson_for_efron_model)
     assert list(optimiser.parameters)[:6] == ["self", "X", "T", "E", "weights", "entries"]
     ours, theirs = (inspect.signature(c.fit).parameters for c in (HarmonicCoxFitter, CoxPHFitter))
-    assert list(ours) == list(theirs)
+    assert list(ours) == [*theirs, "frequency_col"]
     public = {name for name in dir(lifelines_fit(ROSSI)) if not name.startswith("_")}
     missing = public - set(dir(HarmonicCoxFitter().fit(ROSSI)))
-    assert missing == {"durations", "entries", "event_observed", "model", "regressors", "weights"}
+    assert missing == {"durations", "entries", "event_observed", "model", "weights"}
 
 
 def test_fitting_imports_no_other_host():

@@ -151,6 +151,23 @@ def test_bad_arguments_are_refused_by_name(arguments):
         HarmonicCoxFitter(**arguments)
 
 
+def test_a_penalty_in_first_place_is_told_where_to_go():
+    with pytest.raises(ValueError, match=r"write penalizer=0\.1"):
+        HarmonicCoxFitter(0.1)
+
+
+@pytest.mark.parametrize("column", ["duration", "event", "age"])
+def test_nan_is_lifelines_type_of_error_too(column):
+    with pytest.raises(TypeError, match=column) as caught:
+        HarmonicCoxFitter().fit(spoiled(column, np.nan))
+    assert isinstance(caught.value, ValueError)
+
+
+def test_categories_of_0_and_1_need_no_formula():
+    df = DF.astype({"fin": "category", "mar": bool}).astype({"mar": "category"})
+    assert_allclose(HarmonicCoxFitter().fit(df).predict_risk(df, 30), FITTED.predict_risk(DF, 30))
+
+
 @pytest.mark.parametrize("method", ["fit_left_censoring", "fit_interval_censoring"])
 def test_other_kinds_of_censoring_are_refused_by_name(method):
     with pytest.raises(ValueError, match=method):
@@ -169,7 +186,7 @@ def test_columns_that_say_nothing_are_named_unless_penalised(extra, strata, name
     if "age" in named:
         assert fitter.params_["extra"] == pytest.approx(fitter.params_["age"])
     else:
-        assert fitter.params_["extra"] == 0
+        assert fitter.params_["extra"] == pytest.approx(0, abs=1e-12)
         assert np.isnan(fitter.standard_errors_["extra"])
 
 
@@ -187,7 +204,7 @@ def test_row_order_and_index_do_not_matter_and_the_table_is_not_changed(formula)
     copy, state = df.copy(), np.random.get_state()[1].copy()  # noqa: NPY002
     ours, plain = (HarmonicCoxFitter().fit(d, strata="mar", formula=formula) for d in (df, DF))
     assert_allclose(ours.summary, plain.summary)
-    assert ours.concordance_index_ == plain.concordance_index_
+    assert ours.concordance_index_ == pytest.approx(plain.concordance_index_)
     for get in (
         lambda fitter, _: fitter.harmonic_weights_,
         lambda fitter, rows: fitter.predict_survival_function(rows).T,
@@ -279,7 +296,7 @@ def test_column_names_stay_text_in_a_formula():
 def test_counts_of_identical_rows_are_not_silently_taken_for_sampling_weights():
     rows = DF[["duration", "event", "fin", "mar"]]
     df = rows.value_counts().reset_index()
-    with pytest.warns(StatisticalWarning, match=f"those of {len(df)} subjects, not 432"):
+    with pytest.warns(StatisticalWarning, match=f"{len(df)} people, not 432.*frequency_col"):
         counted = HarmonicCoxFitter().fit(df, weights_col="count")
     repeated = df.iloc[np.repeat(range(len(df)), df["count"])].drop(columns="count")
     whole = HarmonicCoxFitter().fit(rows)

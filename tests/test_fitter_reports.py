@@ -43,17 +43,13 @@ def test_without_reweighting_predictions_and_scores_are_lifelines():
         assert ours.score(rows, method) == pytest.approx(PLAIN.score(rows, method))
 
 
-def test_predictions_use_the_weighted_fit_and_baseline():
-    risk, weights = FITTED.predict_partial_hazard(DF), FITTED.harmonic_weights_
-    centred = (DF - DF.mean())[FITTED.params_.index]
-    assert_allclose(risk, np.exp(centred @ FITTED.params_))
-    steps = [
-        weights[(DF.duration == t) & (DF.event == 1)].sum()
-        / (weights * risk)[DF.duration >= t].sum()
-        for t in FITTED.timeline
-    ]
-    assert_allclose(FITTED.predict_cumulative_hazard(DF), np.outer(np.cumsum(steps), risk))
-    assert_allclose(FITTED.summary["coef"], FITTED.params_)
+def test_predictions_are_an_ordinary_cox_fit_on_the_weighted_score():
+    score = FITTED.predict_log_partial_hazard(DF)
+    assert_allclose(score, (DF - DF.mean())[FITTED.params_.index] @ FITTED.params_)
+    rows = DF[["duration", "event"]].assign(score=score)
+    expected = CoxPHFitter().fit(rows, "duration", "event").predict_survival_function(rows)
+    assert_allclose(FITTED.predict_survival_function(DF), expected, atol=0.005)
+    assert_allclose(FITTED.baseline_survival_, FITTED.predict_survival_function(DF.mean()))
 
 
 def test_times_are_answered_as_asked_with_true_steps():
@@ -107,8 +103,9 @@ def test_a_prediction_too_large_for_memory_is_refused():
 def test_each_stratum_has_its_own_baseline():
     table = STRATIFIED.baseline_cumulative_hazard_
     assert table.columns.tolist() == [(0, 0), (0, 1), (1, 0), (1, 1)]
-    expected = table.iloc[:, 2 * DF.wexp + DF.fin] * STRATIFIED.predict_partial_hazard(DF).values
-    assert_allclose(STRATIFIED.predict_cumulative_hazard(DF), expected)
+    rows = pd.DataFrame(table.columns.tolist(), columns=["wexp", "fin"])
+    rows = rows.assign(**DF.mean()[STRATIFIED.params_.index])
+    assert_allclose(STRATIFIED.predict_cumulative_hazard(rows), table)
 
 
 def test_cross_validation_runs_beside_lifelines():
@@ -129,9 +126,13 @@ def test_residuals_without_reweighting_are_lifelines_in_the_input_order(kind):
 def test_weighted_residuals_balance_under_entry():
     df = DF.assign(entry=DF.duration // 3)
     fitter = HarmonicCoxFitter().fit(df, entry_col="entry", strata="mar")
-    for kind, columns in (("martingale", "martingale"), ("schoenfeld", fitter.params_.index)):
-        residuals = fitter.compute_residuals(df, kind)[columns]
-        assert_allclose(fitter.harmonic_weights_[residuals.index] @ residuals, 0, atol=1e-5)
+    residuals = fitter.compute_residuals(df, "schoenfeld")
+    assert_allclose(fitter.harmonic_weights_[residuals.index] @ residuals, 0, atol=1e-5)
+    assert_allclose(fitter.compute_residuals(df, "scaled_schoenfeld").mean(), 0, atol=1e-6)
+    martingale = fitter.compute_residuals(df, "martingale")["martingale"]
+    risk = fitter.predict_risk(df, df.duration - df.entry, conditional_after=df.entry)
+    assert_allclose(martingale, df.event + np.log1p(-risk), atol=1e-12)
+    assert martingale.sum() == pytest.approx(0, abs=1e-9)
     with pytest.raises(ValueError, match="needs the 432 training rows"):
         fitter.compute_residuals(df[1:], "schoenfeld")
 

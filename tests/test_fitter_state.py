@@ -47,6 +47,8 @@ COPIES = [lambda f: from_state(to_state(f)), lambda f: pickle.loads(pickle.dumps
         (MIXED, {"formula": "band + cr(dose, df=3, constraints='center') + np.log1p(Q('prio'))"}),
         (MIXED, {"formula": "C(city, contr.treatment('b')):dose + I((age > 25) * 2) + flag"}),
         (DF, {"formula": ". - age"}),
+        (MIXED, {"formula": "(age + fin + city)**2 + I((city == 'a') * age**2 / 10**3)"}),
+        (MIXED, {"formula": "np.where(city == 'a', age, 0) + I(2 * center(dose)) + C(prio > 2)"}),
     ],
 )
 def test_a_copy_predicts_and_reports_exactly_the_same(df, options, copy, capsys):
@@ -113,6 +115,44 @@ def test_an_edited_formula_is_refused_before_any_of_it_runs(text, tmp_path, monk
     with pytest.raises(ValueError, match=r"cannot be saved or loaded|only covariates"):
         from_state(state)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "bs(age, df=1000000000)",
+        "bs(age, df=10**9)",
+        "bs(age, None, None, 100000)",
+        "cr(age, df=prio)",
+        "poly(age, 10**8)",
+        "I(9**9**9)",
+        "I(abs(9) ** I(9) ** abs(9) * age)",
+        "I(1 << 10**12)",
+        "I('a' * 10**12)",
+        "I([0] * 10**12)",
+        "I(np.where(age, city, 'a') * 10**12)",
+        "np.maximum([[1], [1]], [1, 1])",
+        "(age + prio + city)**30",
+        "age**1000000000",
+        "*".join(f"I(age + {i})" for i in range(40)),
+        ":".join(f"C(city, levels=['a', 'b', '{i}'])" for i in range(40)),
+        ":".join(f"poly(age + {i}, 9)" for i in range(12)),
+    ],
+)
+def test_an_edited_formula_cannot_make_loading_costly(text):
+    header, arrays = to_state(HarmonicCoxFitter().fit(MIXED, formula="age + prio + city"))
+    state = header.replace('"text": "age + prio + city"', f'"text": {json.dumps(text)}'), arrays
+    with pytest.raises(ValueError, match="cannot be saved or loaded"):
+        from_state(state)
+
+
+@pytest.mark.parametrize("field", ["names", "knots", "city", "stratum_labels"])
+def test_stored_sizes_are_checked_against_the_arrays(field):
+    header, arrays = to_state(HarmonicCoxFitter().fit(MIXED, formula="bs(age, df=4) + city"))
+    assert f'"{field}": [' in header
+    padding = "".join(f"{i}, " for i in range(30_000))
+    with pytest.raises(ValueError, match=r"cannot be saved or loaded|differ in"):
+        from_state((header.replace(f'"{field}": [', f'"{field}": [{padding}'), arrays))
 
 
 def test_labels_keep_their_types():

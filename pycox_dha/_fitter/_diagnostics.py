@@ -50,7 +50,7 @@ def residuals(fit: Fit, df: pd.DataFrame, kind: str) -> pd.DataFrame:
     if kind == "score":
         values = point.likelihood.score_residuals() * equation.scales / people
     elif kind == "delta_beta":
-        bread = point.inverse_jacobian
+        bread = point.inverse_jacobian * fit.estimate.widening
         values = point.influence() @ bread.T / equation.scales / people
     else:
         index = index[sample.risk_sets.is_event]

@@ -43,6 +43,8 @@ class Estimate:
         The log-likelihood as lifelines reports it: less the penalty, on the weights' own scale.
     reason
         Why `gamma` is what it is. A file of format 1 has neither this nor `objective`.
+    widening
+        The factor by which the sandwich's standard errors were raised for a small sample.
     """
 
     params: np.ndarray
@@ -67,6 +69,7 @@ class Estimate:
     lazy_curves: Curves | Callable[[], Curves]
     objective: float | None = None
     reason: str | None = None
+    widening: float = 1.0
 
     @classmethod
     def at(cls, point: Point, history: list, sandwich: bool) -> "Estimate":

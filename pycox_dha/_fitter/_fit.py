@@ -107,7 +107,8 @@ class Fit:
             shapes = estimate.variance.shape, estimate.bounds.shape
             if shapes != ((n_covariates, n_covariates), (n_strata + 1,)):
                 raise ValueError("The stored coefficients, variance and strata differ in size.")
-        return cls(**state | {"design": Design.from_state(state["design"], n_covariates)})
+        state["design"] = Design.from_state(state["design"], n_covariates)
+        return cls(**state)
 
 
 def run_fit(
@@ -153,7 +154,7 @@ def run_fit(
     plain = _newton.solve_unweighted(equation, start, progress)
     designed = roles.cluster is not None or roles.weights is not None
     estimate = unweighted = Estimate.at(plain, progress.rows, sandwich=designed)
-    point, reason, coef = None, unweighted.reason, plain.coef
+    point, reason, widening, coef = None, unweighted.reason, 1.0, plain.coef
 
     def solve(harmonic: HarmonicWeights) -> Point:
         if settings.refits:
@@ -165,6 +166,7 @@ def run_fit(
         del plain  # It holds several columns' worth of memory.
         if settings.gamma == "auto":
             point, reason = solve_as_supported(support, settings.eps, solve)
+            widening = support.widening(point)
         else:
             point = solve_as_given(support, harmonic, solve)
     # Where "auto" comes to 1 the events are few, and then a sandwich is too small.
@@ -176,6 +178,8 @@ def run_fit(
         estimate = Estimate.at(point, progress.rows, sandwich=True)
         weights[sample.kept] = point.weights
         _check_balance(point)
+    if estimate.variance_units is not None:
+        estimate = replace(estimate, variance=estimate.variance * widening**2, widening=widening)
     estimate = replace(estimate, reason=reason)
     by_row = pd.Series(weights, index=df.index, name="harmonic weight")
     labels = sample.stratum_labels

@@ -2,7 +2,7 @@
 
 import ast
 import warnings
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -41,7 +41,7 @@ class FittedFormula:
     def fit(cls, text: str, df: pd.DataFrame, available: Sequence[Hashable]) -> "FittedFormula":
         """Fit `text` to `df`, letting it read the `available` columns only."""
         formula = parse(text, available)
-        read = {name for factor in factors(formula) for name in _names_read(factor)}
+        read = {name for factor in factors(formula) for name in names_read(factor)}
         if taken := [c for c in df.columns if c in read and c not in available]:
             raise ValueError(
                 f"The formula uses {listed(taken)}, which is already the outcome, entry, weights, "
@@ -101,7 +101,7 @@ class FittedFormula:
             if factor.eval_method is Factor.EvalMethod.PYTHON and "categories" in state:
                 match syntax_tree(factor)[0].body:
                     case ast.Call(func=ast.Name(id="C"), args=[ast.Name(), *_]):
-                        levels[next(_names_read(factor))] = pd.Index(state["categories"])
+                        levels[next(names_read(factor))] = pd.Index(state["categories"])
         return levels | {
             c: t.categories for c, t in self.dtypes.items() if isinstance(t, pd.CategoricalDtype)
         }
@@ -131,8 +131,13 @@ class FittedFormula:
         return matrix.take(self._kept, axis=1)
 
 
-def parse(text: str, columns: Sequence[Hashable]) -> SimpleFormula:
-    """Parse a right-hand side without evaluating any of it. ``.`` stands for all `columns`."""
+def parse(
+    text: str, columns: Sequence[Hashable], check: Callable[[str], None] | None = None
+) -> SimpleFormula:
+    """Parse a right-hand side without evaluating any of it. ``.`` stands for all `columns`.
+
+    `check` sees the text before its operators are multiplied out.
+    """
     if not isinstance(text, str):
         raise TypeError(f"formula must be text such as 'age + C(stage)', but is {text!r}.")
     right = text.strip().removeprefix("~")
@@ -144,6 +149,8 @@ def parse(text: str, columns: Sequence[Hashable]) -> SimpleFormula:
                 f"The formula {text!r} must hold only covariates, with no '~' or '|'. "
                 "Name the outcome with duration_col and event_col."
             )
+        if check is not None:
+            check(right)
         names = [column for column in columns if isinstance(column, str)]
         formula = Formula.from_spec(right, context={"__formulaic_variables_available__": names})
     assert isinstance(formula, SimpleFormula)
@@ -166,7 +173,8 @@ def syntax_tree(factor: Factor) -> tuple[ast.Expression, dict[str, str]]:
     return ast.parse(sanitize_variable_names(factor.expr, {}, aliases), mode="eval"), aliases
 
 
-def _names_read(factor: Factor) -> Iterator[Hashable]:
+def names_read(factor: Factor) -> Iterator[Hashable]:
+    """Yield the names in a factor that may be columns."""
     if factor.eval_method is Factor.EvalMethod.LOOKUP:
         yield factor.expr
     elif factor.eval_method is Factor.EvalMethod.PYTHON:

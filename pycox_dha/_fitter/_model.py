@@ -10,7 +10,7 @@ from lifelines.exceptions import StatError
 from lifelines.statistics import StatisticalResult
 from numpy.typing import ArrayLike
 
-from pycox_dha._data.checks import as_times, listed
+from pycox_dha._data.checks import as_times, listed, select_columns
 from pycox_dha._fitter import _diagnostics, _host, _plots, _predict, _report
 from pycox_dha._fitter._fit import Fit, Settings, run_fit
 from pycox_dha._fitter._progress import HISTORY_COLUMNS
@@ -423,10 +423,11 @@ class HarmonicCoxFitter(_host.CoxHost):
         roles = self._fit.roles
         sample = Sample.read(as_table(training_df), roles)
         outcome = sample.outcome
-        ratios, gammas = {}, {}
+        ratios: dict[float, pd.Series] = {}
+        gammas: dict[float, float] = {}
         event_col = object() if roles.event is None else roles.event
         for time in np.sort(as_times(list(followup_times), "followup_times")):
-            df = sample.df.copy()
+            df = select_columns(sample.df, [*self._fit.design.columns, *roles.columns]).copy()
             df[roles.duration] = np.minimum(outcome.durations, time)
             df[event_col] = outcome.events * (outcome.durations <= time)
             model = self._like(self._fit.settings).fit(

@@ -25,7 +25,7 @@ class Progress:
         if not isinstance(self.precision, Real) or not float(self.precision) > 0:
             raise ValueError(f"fit_options['precision'] must be above 0, not {self.precision!r}.")
         self.rows: list[tuple[float, float, float]] = []
-        self._show = show
+        self._show: bool = show
 
     def record(self, gamma: float, step: float, log_likelihood: float) -> None:
         """Note an iteration. `step` is the spread of the change in log risk that it asks for."""

@@ -51,6 +51,8 @@ def headers(fit: Fit, decimals: int) -> list[tuple[str, object]]:
     errors = "model-based"
     if estimate.variance_units is not None:
         errors = f"sandwich over {estimate.n_units} {estimate.variance_units}"
+    if estimate.widening > 1:
+        errors += f", times {estimate.widening:.3f} for a small sample"
     baseline = "calibrated breslow" if estimate.gamma > 1 else "breslow"
     return [
         *lines,

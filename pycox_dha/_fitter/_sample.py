@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -191,9 +192,10 @@ def group_codes(
 
 def as_columns(columns: Columns) -> tuple[Hashable, ...]:
     """Return None, one column or several as a tuple."""
-    if isinstance(columns, Iterable) and pd.api.types.is_list_like(columns):
-        return tuple(columns)
-    return () if columns is None else (columns,)
+    if columns is None:
+        return ()
+    several: Any = columns if pd.api.types.is_list_like(columns) else [columns]
+    return tuple(several)
 
 
 def as_table(df: object) -> pd.DataFrame:

@@ -12,7 +12,9 @@ from pycox_dha._fitter._sample import kish_number
 from pycox_dha._maths.weights import AUTO_GAMMAS, HarmonicWeights, needed_events, too_few_events
 
 Solver = Callable[[HarmonicWeights], Point]
-_LEAST_SHARE = 0.56  # of the events' worth; with less, errors in risk grow by over a quarter
+# Weights with no proven use must keep this share of the events' worth: the first at gamma=10,
+# and the second once strong effects have ruled that out, since those magnify any noise.
+_LEAST_SHARE, _LEAST_SHARE_BELOW = 0.6, 0.85
 _CHANCE = 0.001  # how often a true Cox model is given weights that cost more than that
 
 
@@ -53,6 +55,17 @@ class Support:
         weights = weights * self._given
         return kish_number(weights, self._people) / self._dependence
 
+    def widening(self, solution: Point | None) -> float:
+        """Return the factor that makes up for how small a sandwich's errors are in a small sample.
+
+        Its square is the larger of ``1 + (needed / worth - 1 / 6) / 3``, which simulations set,
+        and ``1 + 4.5 (1 / units - 1 / 100)``, which is close to Student's t for so many clusters.
+        """
+        sample = self.equation.sample
+        scarcity = self.needed / max(self.worth(solution or UNWEIGHTED), self.needed)
+        few_units = 4.5 * (1 / sample.count_units() - 1 / 100) if sample.units else 0
+        return float(np.sqrt(1 + max(0, (scarcity - 1 / 6) / 3, few_units)))
+
     def p_of_no_change(self, harmonic: HarmonicWeights) -> float:
         """Test that the weights change the coefficients by chance alone, without solving for them.
 
@@ -91,7 +104,7 @@ def solve_as_supported(support: Support, eps: float, solve: Solver) -> tuple[Poi
         harmonic, at = HarmonicWeights(gamma, eps), f"at {gamma:.3g}"
         worth = support.worth(harmonic)
         if worth >= support.needed:
-            if worth < _LEAST_SHARE * whole:
+            if worth < (_LEAST_SHARE_BELOW if helps is False else _LEAST_SHARE) * whole:
                 helps = support.p_of_no_change(harmonic) < _CHANCE if helps is None else helps
                 if not helps:
                     reason = f"{at} the weights cost precision and change nothing beyond chance"

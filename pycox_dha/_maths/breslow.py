@@ -50,9 +50,11 @@ class Baseline:
 
         `counts`, shape (n,), says how many people each row stands for. It multiplies the weights.
         """
-        sets, weights = RiskSets(outcome), outcome.weights_or_one / outcome.weights_or_one.max()
-        weights = weights if counts is None else weights * counts
-        link, log_risks = fit_link(sets, _finite(scores), weights, counts)
+        people = np.ones(len(outcome)) if counts is None else counts
+        weights = people * outcome.weights_or_one / outcome.weights_or_one.max()
+        kept = weights > 0
+        sets, weights, counts = RiskSets(outcome.take(kept)), weights[kept], people[kept]
+        link, log_risks = fit_link(sets, _finite(scores)[kept], weights, counts)
         return cls(sets.times, HazardSteps(sets, log_risks, weights, counts).cumulative(), link)
 
     def shifted(self, offset: float) -> Self:
