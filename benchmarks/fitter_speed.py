@@ -1,9 +1,10 @@
 """Time HarmonicCoxFitter beside lifelines, the paper's loop and R, in CPU seconds.
 
 Run `OMP_NUM_THREADS=1 python benchmarks/fitter_speed.py [peers] [scale] [small] [imports]`.
-`peers` needs `Rscript` with the `survival` package.
+`peers` times R too if it finds `Rscript`, which then needs the `survival` package.
 """
 
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -36,6 +37,11 @@ def fit(name: str, df: pd.DataFrame, **options: object) -> CoxPHFitter:
     return FITTERS[name]().fit(df, "duration", "event", **options)
 
 
+def first_curve(df: pd.DataFrame) -> None:
+    """Fit and predict, since the baseline is calibrated when it is first needed."""
+    fit("harmonic", df).predict_survival_function(df.head(1))
+
+
 def papers_loop(df: pd.DataFrame) -> None:
     """Run ten lifelines fits, each weighted by the reciprocal of the last one's risks."""
     weights = 1.0
@@ -51,14 +57,16 @@ def peers() -> None:
     for tied in (False, True):
         df = table(100_000, tied)
         ours = seconds(partial(fit, "harmonic", df), 3)
-        with tempfile.NamedTemporaryFile(suffix=".csv") as file:
-            df.to_csv(file.name, index=False)
-            in_r = float(subprocess.check_output(["Rscript", "-e", R_FIT, file.name]))
         others = {
+            "with its first curve": seconds(partial(first_curve, df), 3),
             "one lifelines fit": seconds(partial(fit, "lifelines", df)),
             "the paper's loop": seconds(partial(papers_loop, df)),
-            "one R fit": in_r,
         }
+        if shutil.which("Rscript"):
+            with tempfile.NamedTemporaryFile(suffix=".csv") as file:
+                df.to_csv(file.name, index=False)
+                command = ["Rscript", "-e", R_FIT, file.name]
+                others["one R fit"] = float(subprocess.check_output(command))
         print(f"  {'whole days' if tied else 'continuous'}: harmonic {ours:.2f}", end="")
         print("".join(f", {name} {t:.2f} ({t / ours:.1f}x)" for name, t in others.items()))
 

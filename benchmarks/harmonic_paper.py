@@ -46,7 +46,7 @@ def family(name: str) -> dict[str, Any]:
     """Return the unweighted model first, then its reweighted versions."""
     if name == "Cox":
         return {"plain": CoxPHFitter(), "paper": PaperRecipe(), "default": HarmonicCoxFitter()}
-    settings = {"plain": {"gamma": 1}, "eps=0": {"eps": 0}, "default": {}}
+    settings = {"plain": {"gamma": 1}, "eps=0": {"gamma": 10, "eps": 0}, "default": {}}
     return {
         label: HarmonicCoxSurvivalAnalysis(hidden_layers=(32, 32), **options)
         for label, options in settings.items()

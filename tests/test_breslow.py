@@ -143,6 +143,14 @@ def test_when_half_die_at_once_half_are_predicted_to_survive():
     np.testing.assert_allclose(np.exp(-baseline.cumulative), [0.5, 0.4])
 
 
+@pytest.mark.parametrize("entry", [None, np.repeat([0, 1.5], [101, 20])])
+def test_one_huge_risk_among_the_dying_does_not_hide_the_survivors(entry):
+    n = 101 if entry is None else 121
+    durations, events = np.repeat([1.0, 2], [51, n - 51]), np.repeat([1, 0], [51, n - 51])
+    baseline = Baseline.fit(Outcome(durations, events, entry), 40.0 * (np.arange(n) == 0), None)
+    assert_allclose(baseline.cumulative, np.log(2))
+
+
 def test_coarse_times_give_each_risk_its_own_share_of_survivors():
     # Hazards of log 2 and log 4 leave a half and a quarter.
     events = np.repeat([1, 0, 1, 0], [50, 50, 75, 25])

@@ -164,6 +164,15 @@ def test_a_wild_row_that_survives_leaves_the_other_curves_alone():
     assert np.abs(ours - clean).mean() < 0.06
 
 
+def test_small_tied_strata_keep_the_partial_likelihoods_effect():
+    df = MANY.assign(duration=np.ceil(MANY.duration), pair=MANY.index // 2)
+    fitter = HarmonicCoxFitter(gamma=1).fit(df, strata="pair")
+    hazard = fitter.predict_cumulative_hazard(df.assign(pair=0), 1).iloc[0]
+    assert_allclose(
+        hazard, fitter.baseline_cumulative_hazard_[0][1] * fitter.predict_partial_hazard(df)
+    )
+
+
 @pytest.mark.parametrize("gamma", ["auto", 1])
 def test_when_half_die_at_once_curves_follow_kaplan_meier(gamma):
     rng = np.random.default_rng(0)

@@ -6,7 +6,7 @@ import pytest
 from formulaic.errors import DataMismatchWarning
 from lifelines import KaplanMeierFitter
 from lifelines.datasets import load_rossi
-from lifelines.exceptions import ConvergenceError, StatisticalWarning
+from lifelines.exceptions import ConvergenceError, StatError, StatisticalWarning
 from numpy.testing import assert_allclose
 
 from pycox_dha import HarmonicCoxFitter
@@ -161,6 +161,11 @@ def test_nan_is_lifelines_type_of_error_too(column):
     with pytest.raises(TypeError, match=column) as caught:
         HarmonicCoxFitter().fit(spoiled(column, np.nan))
     assert isinstance(caught.value, ValueError)
+
+
+def test_an_unknown_stratum_is_lifelines_type_of_error_too():
+    with pytest.raises(StatError, match="Stratum 7"):
+        HarmonicCoxFitter().fit(DF, strata="mar").predict_median(DF.assign(mar=7))
 
 
 def test_categories_of_0_and_1_need_no_formula():

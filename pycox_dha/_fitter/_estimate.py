@@ -143,7 +143,7 @@ def _curves(
 ) -> Curves:
     """Calibrate the scores, unless they are an ordinary fit's to times that are fine enough."""
     link, steps = None, None if reweighted else HazardSteps(sets, scores, weights, counts)
-    if steps is None or steps.is_coarse:
+    if steps is None or steps.is_grouped:
         link, log_risks = fit_link(sets, scores, weights, counts, penalty, bends=reweighted)
         steps = HazardSteps(sets, log_risks, weights, counts)
     return sets.accumulate(steps.breslow), steps.cumulative(), link

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 from lifelines import CoxPHFitter
+from lifelines.exceptions import StatError
 from lifelines.fitters.coxph_fitter import SemiParametricPHFitter
 from lifelines.fitters.mixins import ProportionalHazardMixin
 from lifelines.utils import CensoringType, string_rjustify
@@ -30,6 +31,10 @@ class CoxHost(CoxPHFitter):
 
 class NotFiniteError(ValueError, TypeError):
     """A NaN or an infinity in the table: a `TypeError` in lifelines, a `ValueError` elsewhere."""
+
+
+class UnknownStratumError(ValueError, StatError):
+    """A stratum with no baseline: a `StatError` in lifelines, a `ValueError` elsewhere."""
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Curves for chosen values of the covariates."""
 
-from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -30,8 +29,9 @@ def plot_partial_effects(
 
     if y not in ("survival_function", "cumulative_hazard"):
         raise ValueError(f"y must be 'survival_function' or 'cumulative_hazard', but is {y!r}.")
-    is_column = isinstance(covariates, Hashable) and covariates in fit.design.typical
-    names = as_columns([covariates] if is_column else covariates)
+    names = as_columns(covariates)
+    if isinstance(covariates, tuple) and covariates in fit.design.typical:
+        names = (covariates,)
     if unknown := [name for name in names if name not in fit.design.typical]:
         raise ValueError(
             f"The model does not read column {listed(unknown)}, only {listed(fit.design.columns)}."

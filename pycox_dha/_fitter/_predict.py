@@ -11,6 +11,7 @@ from pycox_dha._curves.steps import StepCurves, step_chunks
 from pycox_dha._data.checks import as_pandas, check_aligned, check_prediction_size, listed
 from pycox_dha._data.outcome import Positions
 from pycox_dha._fitter._fit import Fit
+from pycox_dha._fitter._host import UnknownStratumError
 from pycox_dha._fitter._sample import group_codes
 from pycox_dha._maths.breslow import Baseline
 
@@ -46,7 +47,7 @@ def by_stratum(
     """Yield the baseline of each stratum in `df`, with the positions of its rows."""
     codes, labels = group_codes(df, fit.roles.strata)
     if unknown := [label for label in labels if label not in fit.stratum_codes]:
-        raise ValueError(
+        raise UnknownStratumError(
             f"Stratum {listed(unknown)} of {listed(fit.roles.strata)} was not in the training "
             f"data, so it has no baseline. The strata are {listed(fit.stratum_labels)}."
         )

@@ -63,8 +63,8 @@ def fit_link(
     model = _Model(risk_sets, worth * weights, counts, 1e-3 * start[0])
     line = (scores - centre)[:, None]
     slope = model.maximise(line, start)
-    if HazardSteps(risk_sets, line @ slope, weights, counts).is_coarse:
-        model.is_coarse = True
+    if HazardSteps(risk_sets, line @ slope, weights, counts).is_grouped:
+        model.is_grouped = True
         slope = model.maximise(line, slope)
     slopes = np.repeat(slope, len(knots) - 1)
     if bends and len(slopes) > 1:
@@ -85,7 +85,7 @@ class _Model:
         self, risk_sets: RiskSets, weights: np.ndarray, counts: np.ndarray | None, floor: float
     ) -> None:
         self.ties, self.weights, self.counts = Ties(risk_sets, counts), weights, counts
-        self.floor, self.is_coarse = floor, False
+        self.floor, self.is_grouped = floor, False
 
     @np.errstate(all="ignore")  # A step that overflows is shortened like any other bad step.
     def at(self, basis: np.ndarray, slopes: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
@@ -94,7 +94,7 @@ class _Model:
         efron = PartialLikelihood(
             self.ties, basis, scores, self.weights, self.weights * np.exp(scores)
         )
-        if not self.is_coarse:
+        if not self.is_grouped:
             return efron.value, efron.gradient, efron.information
         # On coarse times Efron's rule shrinks effects. Its information still sizes the steps.
         steps = HazardSteps(self.ties.risk_sets, scores, self.weights, self.counts)

@@ -8,6 +8,7 @@ from pycox_dha._maths.risk_sets import RiskSets
 
 MAX_SCORE = 650.0  # exp overflows at 709, and the rest leaves room for sums
 _COARSE = 0.04  # below this share of missed events, mean survival is off by at most about 0.015
+_GROUP = 10  # events in a typical tie; with fewer, fitting a step to each would inflate effects
 
 
 def relative_risk(scores: np.ndarray) -> np.ndarray:
@@ -31,6 +32,8 @@ class HazardSteps:
         ``sum(w over the events) / sum(w exp(score) over the rows at risk)``.
     is_coarse
         Whether those steps miss many events: if half die at once, exp(-Breslow) leaves 61% alive.
+    is_grouped
+        Whether they do, and the ties are large enough for `grouped_likelihood`.
     """
 
     def __init__(
@@ -41,16 +44,16 @@ class HazardSteps:
         counts: np.ndarray | None = None,
     ) -> None:
         self._sets, self._risk, self._weights = risk_sets, relative_risk(scores), weights
-        events, self._at_risk = risk_sets.events(weights), risk_sets.at_risk(weights * self._risk)
-        self.breslow = np.divide(
-            events, self._at_risk, out=np.zeros_like(events), where=self._at_risk > 0
-        )
+        events, at_risk = risk_sets.events(weights), risk_sets.at_risk(weights * self._risk)
+        self.breslow = np.divide(events, at_risk, out=np.zeros_like(events), where=at_risk > 0)
         self._deaths = risk_sets.events((weights > 0) * (1.0 if counts is None else counts))
         is_tied = risk_sets.is_event & (weights > 0) & (self._deaths > 1)[risk_sets.last]
         self._tied = np.flatnonzero(is_tied)
         hazard = self._own(self.breslow, self._tied)
-        missed = weights[self._tied] @ (1 + np.expm1(-hazard) / hazard)
+        # A row with hazard h is counted h times but dies with chance p, and stands for 1 / p rows.
+        missed = weights[self._tied] @ (hazard / -np.expm1(-hazard) - 1)
         self.is_coarse = bool(missed > _COARSE * events.sum())
+        self.is_grouped = self.is_coarse and self._deaths @ (self._deaths - _GROUP) >= 0
 
     def cumulative(self) -> np.ndarray:
         """Return the cumulative hazard to predict with, shape (m,)."""
@@ -67,10 +70,11 @@ class HazardSteps:
         rows, steps = self._tied, self.breslow.copy()
         times, time = np.unique(self._sets.last[rows], return_inverse=True)
         hazard, weights = self._own(steps, rows), self._weights[rows]
-        dying = np.bincount(time, weights * self._risk[rows])
+        surviving = self._sets.surviving(self._weights * self._risk)[times]
         # Where all die, a sliver of a survivor keeps the step finite.
-        sliver = 0.5 * dying / self._deaths[times] ** 2
-        surviving = steps[times] * np.maximum(self._at_risk[times] - dying, sliver)
+        all_die = (self._sets.surviving(self._weights > 0)[times] == 0) | (surviving == 0)
+        sliver = 0.5 * np.bincount(time, weights * self._risk[rows]) / self._deaths[times] ** 2
+        surviving = steps[times] * np.where(all_die, sliver, surviving)
         factors = np.ones(len(times))
         for _ in range(100):
             ratio = hazard / np.expm1(np.minimum(factors[time] * hazard, MAX_SCORE))
@@ -89,11 +93,12 @@ class HazardSteps:
         event, which may lie anywhere in its period. A lone event adds ``log(h) - h``.
         """
         steps, weights, events = self.product_limit, self._weights, self._sets.is_event
-        spent, tied = self._risk * self._sets.while_at_risk(steps), self._own(steps, self._tied)
-        terms, slopes = -spent, events - spent
-        terms[events] += np.log(self._own(steps, events))
-        terms[self._tied] += tied + np.log(-np.expm1(-tied) / tied)
-        slopes[self._tied] += tied / -np.expm1(-tied) - 1
+        survived = self._sets.while_at_risk(steps) - events * steps[self._sets.last]
+        terms, slopes = -self._risk * survived, -self._risk * survived
+        own = self._own(steps, events)
+        tied = self._deaths[self._sets.last[events]] > 1
+        terms[events] += np.where(tied, np.log(-np.expm1(-own)), np.log(own) - own)
+        slopes[events] += np.where(tied, own / np.expm1(own.clip(0, MAX_SCORE)), 1 - own)
         return float(weights @ terms), weights * slopes
 
     def _own(self, steps: np.ndarray, rows: np.ndarray) -> np.ndarray:

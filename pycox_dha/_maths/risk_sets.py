@@ -22,8 +22,8 @@ def group_sums(
 class RiskSets:
     """Who is at risk, and who has an event, at each distinct exit time of a validated outcome.
 
-    No sum is found as a difference of two others, so a huge value in one risk set costs the
-    other risk sets no precision.
+    No risk set's sum is found as a difference of two others, so a huge value in one costs the
+    others no precision.
 
     Parameters
     ----------
@@ -76,6 +76,16 @@ class RiskSets:
     def events(self, values: np.ndarray | float) -> np.ndarray:
         """Sum `values`, shape (n,), over the rows with an event at each time."""
         return np.bincount(self.last, values * self.is_event, len(self.times))
+
+    def surviving(self, values: np.ndarray) -> np.ndarray:
+        """Sum `values`, shape (n,), over the rows at risk at each time that have no event then.
+
+        `at_risk` less `events` would lose the survivors beside a few huge values that die.
+        """
+        m, values = len(self.times), values * (self.first <= self.last)
+        staying = self.at_risk(values) - np.bincount(self.first, values, m + 1)[:m]
+        staying[self.bounds[:-1]] = 0
+        return np.roll(staying.clip(0), -1) + np.bincount(self.last, values * ~self.is_event, m)
 
     def while_at_risk(self, values: np.ndarray) -> np.ndarray:
         """Sum `values`, shape (m,) or (m, p), over the times at which each row is at risk."""
