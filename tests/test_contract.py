@@ -190,9 +190,7 @@ def test_a_few_whole_numbers_follow_kaplan_meier(kind, interval):
         .survival(pd.DataFrame(x), [1, 2, 3, 4])
     )
     km = KaplanMeierFitter().fit(durations, events).predict([1, 2, 3, 4])
-    # When nearly half die at once, a partial likelihood also shrinks the effects.
-    tolerance = 0.02 if kind.is_dha or interval == 2 else 0.035
-    np.testing.assert_allclose(survival.mean(axis=0), km, atol=tolerance)
+    np.testing.assert_allclose(survival.mean(axis=0), km, atol=0.02)
 
 
 def test_rare_events_and_an_endless_median(kind):

@@ -15,7 +15,7 @@ from pycox_dha._data.outcome import Outcome
 from pycox_dha._data.table import TableEncoder
 from pycox_dha._estimators._base import Seed, SurvivalEstimator
 from pycox_dha._maths.breslow import Baseline
-from pycox_dha._maths.weights import Gamma
+from pycox_dha._maths.weights import Gamma, HarmonicWeights
 
 
 class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
@@ -103,10 +103,9 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
             model = HarmonicCoxPH(net, distributed=False, random_state=seed, **options)
             model.fit(matrix, outcome, verbose=False, groups=outcome.subjects)
             return {"model_": model, "baseline_": model._objective.baseline, "gamma_": model.gamma_}
-        coefficients, baseline = self._linear(matrix, outcome)
-        return {"model_": coefficients, "baseline_": baseline}
+        return self._linear(matrix, outcome)
 
-    def _linear(self, matrix: np.ndarray, outcome: Outcome) -> tuple[np.ndarray, Baseline]:
+    def _linear(self, matrix: np.ndarray, outcome: Outcome) -> dict[str, Any]:
         from pycox_dha._fitter import HarmonicCoxFitter
 
         varies, n_events = np.ptp(matrix, axis=0) > 0, np.count_nonzero(outcome.events)
@@ -117,15 +116,16 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
             )
         coefficients = np.zeros(len(varies))
         if not varies.any():
-            return coefficients, Baseline.fit(outcome, matrix @ coefficients, outcome.weights)
+            HarmonicWeights.strongest(self.gamma, self.eps)
+            baseline = Baseline.fit(outcome, matrix @ coefficients, outcome.weights)
+            return {"model_": coefficients, "baseline_": baseline, "gamma_": 1.0}
         table = pd.DataFrame(matrix if varies.all() else matrix[:, varies], copy=False)
-        weights, subjects = outcome.weights, outcome.subjects
+        subjects = outcome.subjects
         roles = {
             "duration_col": outcome.durations,
             "event_col": outcome.events,
             "entry_col": outcome.entry,
-            # As fractions, which the fitter cannot take for counts.
-            "weights_col": None if weights is None else weights / (2 * weights.max()),
+            "weights_col": outcome.weights,
             "cluster_col": subjects,
         }
         roles = {role: values for role, values in roles.items() if values is not None}
@@ -136,23 +136,23 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
         fitter = HarmonicCoxFitter(gamma=self.gamma, eps=self.eps, penalizer=penalizer)
         columns: dict[str, Any] = {role: role for role in roles}
         estimate = fitter.fit(table, **columns)._fit.estimate
-        coefficients[varies], baseline = estimate.params, estimate.baseline(0)
-        at_zero = np.exp(-estimate.means @ estimate.params)
-        return coefficients, Baseline(baseline.times, baseline.cumulative * at_zero)
+        coefficients[varies] = estimate.params
+        baseline = estimate.baseline(0).shifted(estimate.means @ estimate.params)
+        return {"model_": coefficients, "baseline_": baseline, "gamma_": fitter.gamma_}
 
     def _source(self, matrix: np.ndarray) -> Source:
-        slope = 1 if isinstance(self.model_, np.ndarray) else self.model_._objective.slope
-        return step_source(self.baseline_, slope * self._scores(matrix), self.unique_times_)
+        return step_source(self.baseline_, self._scores(matrix), self.unique_times_)
 
     def _model_state(self) -> dict[str, Any]:
         if isinstance(self.model_, np.ndarray):
-            return {"coefficients": self.model_, "baseline": self.baseline_}
+            return {"coefficients": self.model_, "baseline": self.baseline_, "gamma": self.gamma_}
         widths = [layer.out_features for layer in self.model_.net[1:-1:3]]
         return {"model": self.model_._to_file(), "widths": widths}
 
     def _set_model_state(self, state: dict[str, Any]) -> None:
         if "coefficients" in state:
             self.model_, self.baseline_ = state["coefficients"], state["baseline"]
+            self.gamma_ = state["gamma"]
         else:
             from pycox_dha._neural.net_files import build_for
             from pycox_dha._pycox.cox_ph import HarmonicCoxPH

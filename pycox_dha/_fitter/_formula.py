@@ -1,20 +1,22 @@
 """A lifelines-style formula, fitted once and then applied to any rows."""
 
 import ast
-from collections.abc import Hashable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 from formulaic import Formula, ModelSpec, SimpleFormula
-from formulaic.errors import FormulaicError
+from formulaic.errors import DataMismatchWarning, FormulaicError
 from formulaic.materializers import NAAction
 from formulaic.parser.algos import tokenize
 from formulaic.parser.types import Factor, Token
 from formulaic.utils.code import sanitize_variable_names
 
-from pycox_dha._data.checks import as_numbers, listed, refuse_rows
+from pycox_dha._data.checks import as_numbers, listed, refuse_rows, warn
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +41,7 @@ class FittedFormula:
     def fit(cls, text: str, df: pd.DataFrame, available: Sequence[Hashable]) -> "FittedFormula":
         """Fit `text` to `df`, letting it read the `available` columns only."""
         formula = parse(text, available)
-        read = {name for factor in factors(formula) for name in _names_read(factor)}
+        read = {name for factor in factors(formula) for name in names_read(factor)}
         if taken := [c for c in df.columns if c in read and c not in available]:
             raise ValueError(
                 f"The formula uses {listed(taken)}, which is already the outcome, entry, weights, "
@@ -69,6 +71,41 @@ class FittedFormula:
         """Return the covariates of `df`, shape (n, p), with no row dropped."""
         return self._covariates(self.settle(self.text, self.dtypes, self.spec, df)[1])
 
+    def transform_new(self, df: pd.DataFrame) -> np.ndarray:
+        """Return `transform`, with a warning that names each column that has an unknown level."""
+        unknown = {
+            column: new
+            for column, levels in self._levels.items()
+            if (new := [value for value in df[column].dropna().unique() if value not in levels])
+        }
+        if not unknown:
+            return self.transform(df)
+        # formulaic's own warning does not say which column.
+        with warnings.catch_warnings(action="ignore", category=DataMismatchWarning):
+            matrix = self.transform(df)
+        for column, new in unknown.items():
+            warn(
+                f"Column {column!r} has the unknown level {listed(new)} in "
+                f"{df[column].isin(new).sum()} of {len(df)} rows. It is coded as all zeros, by "
+                f"default the reference level. The levels are {listed(self._levels[column])}.",
+                DataMismatchWarning,
+            )
+        return matrix
+
+    @cached_property
+    def _levels(self) -> dict[Hashable, pd.Index]:
+        """The training levels of each column that holds categories, or that ``C`` makes them."""
+        levels = {}
+        for factor in factors(self.spec.formula):
+            state = self.spec.encoder_state.get(factor.expr, (None, {}))[1]
+            if factor.eval_method is Factor.EvalMethod.PYTHON and "categories" in state:
+                match syntax_tree(factor)[0].body:
+                    case ast.Call(func=ast.Name(id="C"), args=[ast.Name(), *_]):
+                        levels[next(names_read(factor))] = pd.Index(state["categories"])
+        return levels | {
+            c: t.categories for c, t in self.dtypes.items() if isinstance(t, pd.CategoricalDtype)
+        }
+
     def _require_row_wise(self, df: pd.DataFrame, matrix: np.ndarray) -> None:
         """Refuse a term such as ``I(x > x.median())``, which codes each batch its own way."""
         probes = [np.linspace(len(df) - 1, 0, 5, endpoint=False).astype(int)]
@@ -94,8 +131,13 @@ class FittedFormula:
         return matrix.take(self._kept, axis=1)
 
 
-def parse(text: str, columns: Sequence[Hashable]) -> SimpleFormula:
-    """Parse a right-hand side without evaluating any of it. ``.`` stands for all `columns`."""
+def parse(
+    text: str, columns: Sequence[Hashable], check: Callable[[str], None] | None = None
+) -> SimpleFormula:
+    """Parse a right-hand side without evaluating any of it. ``.`` stands for all `columns`.
+
+    `check` sees the text before its operators are multiplied out.
+    """
     if not isinstance(text, str):
         raise TypeError(f"formula must be text such as 'age + C(stage)', but is {text!r}.")
     right = text.strip().removeprefix("~")
@@ -107,6 +149,8 @@ def parse(text: str, columns: Sequence[Hashable]) -> SimpleFormula:
                 f"The formula {text!r} must hold only covariates, with no '~' or '|'. "
                 "Name the outcome with duration_col and event_col."
             )
+        if check is not None:
+            check(right)
         names = [column for column in columns if isinstance(column, str)]
         formula = Formula.from_spec(right, context={"__formulaic_variables_available__": names})
     assert isinstance(formula, SimpleFormula)
@@ -129,7 +173,8 @@ def syntax_tree(factor: Factor) -> tuple[ast.Expression, dict[str, str]]:
     return ast.parse(sanitize_variable_names(factor.expr, {}, aliases), mode="eval"), aliases
 
 
-def _names_read(factor: Factor) -> Iterator[Hashable]:
+def names_read(factor: Factor) -> Iterator[Hashable]:
+    """Yield the names in a factor that may be columns."""
     if factor.eval_method is Factor.EvalMethod.LOOKUP:
         yield factor.expr
     elif factor.eval_method is Factor.EvalMethod.PYTHON:

@@ -1,8 +1,9 @@
 """DeepSurv: a net's log risk, its reweighted partial likelihood and its baseline."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,9 @@ from torch import Tensor, nn
 from pycox_dha._curves.query import Source
 from pycox_dha._curves.steps import StepCurves, step_source
 from pycox_dha._data.outcome import Outcome, require_events
-from pycox_dha._maths.breslow import Baseline, relative_risk
+from pycox_dha._maths.breslow import Baseline
+from pycox_dha._maths.hazard_steps import MAX_SCORE, HazardSteps, relative_risk
+from pycox_dha._maths.risk_sets import RiskSets
 from pycox_dha._torch.inputs import Inputs, split_outputs
 from pycox_dha._torch.layers import weight_sum
 from pycox_dha._torch.modes import evaluating, full_precision
@@ -34,11 +37,10 @@ class CoxLabels(NamedTuple):
 
 
 class CoxObjective(Objective):
-    """``H(x, t) = exp(slope net(x)) baseline(t)``."""
+    """``H(x, t) = exp(g(net(x))) H(t | 0)``, where the `Baseline` holds ``g`` and ``H``."""
 
     # Risk sets and the weights' reference come from the batch, and small ones inflate effects.
     default_batch_size, least_batch_size = 256, 2
-    slope = 1.0  # the share of the scores that predictions keep
     latest: float | None = None  # where the default times end, if not with the follow-up
     _baseline: Baseline | None = None
     _weight_sum = 0.0  # of the net that the baseline belongs to
@@ -59,7 +61,7 @@ class CoxObjective(Objective):
 
     @baseline.setter
     def baseline(self, baseline: Baseline) -> None:
-        self._baseline, self._weight_sum, self.slope = baseline, weight_sum(self.net), 1.0
+        self._baseline, self._weight_sum = baseline, weight_sum(self.net)
 
     def adapt(self, inputs: Inputs, outcome: Outcome) -> None:
         super().adapt(inputs, outcome)
@@ -106,22 +108,31 @@ class CoxObjective(Objective):
         outcome, scores = require_events(Outcome.join(list(outcomes))), np.concatenate(parts)
         is_event = outcome.events > 0
         log_risk = scores[is_event] - np.average(scores, weights=outcome.weights)
-        self.settle_gamma(inputs, log_risk, outcome.weights_or_one[is_event], len(log_risk), final)
-        criterion = self.unweighted()
+        weights, n_events = outcome.weights_or_one, len(log_risk)
+        harmonic = self.settle_gamma(inputs, log_risk, weights[is_event], n_events, final)
+        # Reweighting suits a score's scale to the low risks, and large ties shrink it.
+        rescales = harmonic.power or HazardSteps(RiskSets(outcome), scores, weights).is_grouped
+        if rescales and not is_wide(inputs, n_events):
+            baseline = Baseline.calibrated(outcome, scores)
+        else:
+            baseline = Baseline.fit(outcome, scores, outcome.weights)
+        criterion, wide = self.unweighted(), is_wide(inputs, n_events) and held is not None
 
         def loss_of(output: Output, batch: Batch) -> Callable[[float], Tensor]:
             _, events, weights, order = batch.labels
-            return lambda share: criterion(share * output.values, order, events, weights=weights)
+            values = output.values.new_tensor(baseline.log_risk(as_float64(output.values)))
+            return lambda share: criterion(share * values, order, events, weights=weights)
 
-        slope = self.held_out_share(held, ranks, loss_of, wide := is_wide(inputs, len(log_risk)))
-        if wide and held is not None:
-            fresh = [self.scores(batch.inputs) for batch in itertools.islice(held, 64)]
-            self.baseline = _through_cohort(
-                outcome, slope * np.concatenate([*itertools.chain(*ranks.gather(fresh))])
+        share = self.held_out_share(held, ranks, loss_of, wide)
+        link = np.array([[-MAX_SCORE, MAX_SCORE]] * 2) if baseline.link is None else baseline.link
+        if wide:
+            fresh = [self.scores(batch.inputs) for batch in islice(held or (), 64)]
+            baseline = _through_cohort(
+                outcome, share * np.concatenate([*chain(*ranks.gather(fresh))])
             )
-        else:
-            self.baseline = Baseline.fit(outcome, slope * scores, outcome.weights)
-        self.slope = slope
+        elif share < 1:
+            baseline = Baseline.fit(outcome, share * baseline.log_risk(scores), outcome.weights)
+        self.baseline = baseline if share == 1 else replace(baseline, link=link * [[1], [share]])
 
     @torch.no_grad()
     def scores(self, input: Any, batch_size: int | None = None, eval_: bool = True) -> np.ndarray:
@@ -141,22 +152,20 @@ class CoxObjective(Objective):
         eval_: bool = True,
         baseline: Baseline | None = None,
     ) -> Source[StepCurves]:
-        slope = self.slope if baseline is None else 1.0
         times = (baseline := baseline or self.baseline).times
         times = times if self.latest is None else times[times <= self.latest]
-        return step_source(baseline, slope * self.scores(input, batch_size, eval_), times)
+        return step_source(baseline, self.scores(input, batch_size, eval_), times)
 
     def learned(self) -> dict[str, Any]:
         return super().learned() | {
             "baseline": self._baseline,
             "weight_sum": self._weight_sum,
-            "slope": self.slope,
         }
 
     def restore(self, learned: dict[str, Any], weights: dict[str, Tensor]) -> None:
         super().restore(learned, weights)
         self._baseline, self._weight_sum = learned["baseline"], learned["weight_sum"]
-        self.slope, self.latest = learned["slope"], None
+        self.latest = None
 
 
 def _through_cohort(outcome: Outcome, scores: np.ndarray) -> Baseline:

@@ -39,6 +39,5 @@ def _neural(state: dict[str, Any]) -> dict[str, Any]:
         own = {"by_time": learned["correction"], "knots": np.empty(0), "slopes": np.ones(1)}
         learned["calibration"] = None if own["by_time"] is None else record("Calibration", own)
     else:
-        learned["slope"] = 1.0
         learned["baseline"] = learned["baseline"] and record("Baseline", learned["baseline"])
     return state | {"learned": learned}
