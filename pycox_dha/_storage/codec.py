@@ -18,7 +18,6 @@ import pandas as pd
 _RECORDS = {
     "Baseline": "_maths.breslow",
     "Calibration": "_neural.calibration",
-    "Design": "_fitter._design",
     "Estimate": "_fitter._estimate",
     "Fit": "_fitter._fit",
     "InputSpec": "_torch.inputs",
