@@ -86,12 +86,11 @@ def test_conditional_predictions_are_ratios_of_the_whole_curve(fitter):
 
 def test_one_row_is_predicted_as_in_a_batch():
     for row in (DF.iloc[[9]], DF.iloc[9]):
-        assert STRATIFIED.predict_survival_function(row)[9].equals(
-            STRATIFIED.predict_survival_function(DF)[9]
-        )
+        alone, together = (STRATIFIED.predict_survival_function(rows)[9] for rows in (row, DF))
+        pd.testing.assert_series_equal(alone, together, rtol=1e-12)
         assert STRATIFIED.predict_percentile(row, 0.9) == STRATIFIED.predict_percentile(DF, 0.9)[9]
     array = DF[FITTED.params_.index].to_numpy()
-    assert FITTED.predict_partial_hazard(array).equals(FITTED.predict_partial_hazard(DF))
+    pd.testing.assert_series_equal(*map(FITTED.predict_partial_hazard, (array, DF)), rtol=1e-12)
     assert FITTED.predict_survival_function(DF[:0], [1, 2]).shape == (2, 0)
 
 

@@ -169,7 +169,7 @@ def run_fit(
             widening = support.widening(point)
         else:
             point = solve_as_given(support, harmonic, solve)
-    # Where "auto" comes to 1 the events are few, and then a sandwich is too small.
+    # "auto" mostly comes to 1 when events are few, where model-based errors cover best.
     sandwich = settings.gamma != "auto" if robust is None else robust
     if point is None and sandwich and not designed:
         point = Point(equation, coef, UNWEIGHTED) if harmonic.power else plain
