@@ -1,6 +1,7 @@
 """The reweighted Cox models as a scikit-learn estimator."""
 
 import itertools
+import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -135,7 +136,9 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
         penalizer = 0.01 / n_subjects if self.penalizer is None else self.penalizer
         fitter = HarmonicCoxFitter(gamma=self.gamma, eps=self.eps, penalizer=penalizer)
         columns: dict[str, Any] = {role: role for role in roles}
-        estimate = fitter.fit(table, **columns)._fit.estimate
+        with warnings.catch_warnings():  # about standard errors, which the estimator does not give
+            warnings.filterwarnings("ignore", "Most events are followed by a row")
+            estimate = fitter.fit(table, **columns)._fit.estimate
         coefficients[varies] = estimate.params
         baseline = estimate.baseline(0).shifted(estimate.means @ estimate.params)
         return {"model_": coefficients, "baseline_": baseline, "gamma_": fitter.gamma_}

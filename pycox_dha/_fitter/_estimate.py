@@ -7,12 +7,12 @@ from functools import partial
 import numpy as np
 
 from pycox_dha._fitter._equation import Point
-from pycox_dha._fitter._sample import kish_number
 from pycox_dha._maths.breslow import Baseline
 from pycox_dha._maths.calibration import fit_link
 from pycox_dha._maths.concordance import within_risk_sets
 from pycox_dha._maths.hazard_steps import HazardSteps
 from pycox_dha._maths.risk_sets import RiskSets
+from pycox_dha._maths.weights import effective_number
 
 # Breslow's cumulative hazard and that of predictions, laid out as in `RiskSets`, and the link.
 Curves = tuple[np.ndarray, np.ndarray, np.ndarray | None]
@@ -95,7 +95,7 @@ class Estimate:
             eps=float(point.harmonic.eps),
             log_likelihood=point.likelihood.value,
             null_log_likelihood=equation.null_log_likelihood,
-            effective_sample_size=kish_number(per_subject, people),
+            effective_sample_size=effective_number(per_subject, people),
             n_rows=int(sample.people.sum()),
             n_subjects=int(people.sum()),
             n_events=int(sample.people.sum(where=sets.is_event)),

@@ -170,11 +170,6 @@ class Sample:
         return total
 
 
-def kish_number(weights: np.ndarray, people: np.ndarray) -> float:
-    """Return `effective_number` of `weights` as if each were repeated for its `people`."""
-    return float((people @ weights) ** 2 / max(people @ weights**2, 1e-300))
-
-
 def group_codes(
     df: pd.DataFrame, columns: tuple[Hashable, ...]
 ) -> tuple[np.ndarray, list[Hashable]]:

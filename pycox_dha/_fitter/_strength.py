@@ -8,8 +8,13 @@ from scipy import special
 
 from pycox_dha._data.checks import warn
 from pycox_dha._fitter._equation import UNWEIGHTED, Point
-from pycox_dha._fitter._sample import kish_number
-from pycox_dha._maths.weights import AUTO_GAMMAS, HarmonicWeights, needed_events, too_few_events
+from pycox_dha._maths.weights import (
+    AUTO_GAMMAS,
+    HarmonicWeights,
+    effective_number,
+    needed_events,
+    too_few_events,
+)
 
 Solver = Callable[[HarmonicWeights], Point]
 # Weights with no proven use must keep this share of the events' worth: the first at gamma=10,
@@ -53,7 +58,7 @@ class Support:
             log_weights = harmonic.log(self._scores)
             weights = np.exp(log_weights - log_weights.max(initial=-np.inf))
         weights = weights * self._given
-        return kish_number(weights, self._people) / self._dependence
+        return effective_number(weights, self._people) / self._dependence
 
     def widening(self, solution: Point | None) -> float:
         """Return the factor that makes up for how small a sandwich's errors are in a small sample.

@@ -47,16 +47,14 @@ class HarmonicWeights:
             return np.full_like(log_weights, -self.power)
         return -self.power * (1 - self.eps * np.exp(log_weights))
 
-    def of_scores(self, scores: np.ndarray, sample_weights: np.ndarray | None = None) -> np.ndarray:
-        """Return mean-1 weights of Cox scores, shape (n,), taken relative to their mean."""
-        log_weights = self.log(scores - np.average(scores, weights=sample_weights))
-        weights = np.exp(log_weights - log_weights.max())
-        return weights / np.average(weights, weights=sample_weights)
 
+def effective_number(weights: np.ndarray, counts: np.ndarray | None = None) -> float:
+    """Return Kish's ``sum(w)**2 / sum(w**2)``: how many equal weights would be as precise.
 
-def effective_number(weights: np.ndarray) -> float:
-    """Return Kish's ``sum(w)**2 / sum(w**2)``: how many equal weights would be as precise."""
-    return float(weights.sum() ** 2 / max(weights @ weights, 1e-300))
+    Each weight is taken as often as `counts` says.
+    """
+    totals = weights if counts is None else counts * weights
+    return float(totals.sum() ** 2 / max(totals @ weights, 1e-300))
 
 
 def needed_events(n_columns: int) -> int:
