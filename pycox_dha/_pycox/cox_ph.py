@@ -21,7 +21,8 @@ from pycox_dha._maths.weights import Gamma, HarmonicWeights
 from pycox_dha._neural.cox_objective import CoxObjective
 from pycox_dha._pycox import pycox
 from pycox_dha._pycox.callbacks import CheckedPredict
-from pycox_dha._pycox.model import Device, NeuralModel, Values
+from pycox_dha._pycox.model import Device, NeuralModel
+from pycox_dha._pycox.predictions import Values
 from pycox_dha._torch.inputs import InputSpec, leaves, row_labels
 from pycox_dha._training.ranks import Ranks
 from pycox_dha.losses import HarmonicCoxPHLoss

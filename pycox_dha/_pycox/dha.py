@@ -18,7 +18,8 @@ from pycox_dha._maths.weights import Gamma, HarmonicWeights
 from pycox_dha._neural.hazard_objective import HazardObjective
 from pycox_dha._pycox.callbacks import CheckedPredict
 from pycox_dha._pycox.leftovers import NO_LABEL_TRANSFORM, check_not_binned, refusal
-from pycox_dha._pycox.model import Device, NeuralModel, Values
+from pycox_dha._pycox.model import Device, NeuralModel
+from pycox_dha._pycox.predictions import Values
 from pycox_dha._torch.inputs import known_rows, leaves, row_labels
 from pycox_dha._torch.modes import seeded
 from pycox_dha.losses import DHALoss

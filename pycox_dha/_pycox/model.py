@@ -14,15 +14,14 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from pycox_dha._curves.query import Query
-from pycox_dha._data.checks import check_aligned, check_count
+from pycox_dha._data.checks import check_count
 from pycox_dha._maths.weights import Gamma
 from pycox_dha._neural import net_files
 from pycox_dha._neural.net_files import File
 from pycox_dha._pycox import optimizers, pycox
 from pycox_dha._pycox.batches import as_batch, as_data, loader, metric_arguments
 from pycox_dha._pycox.callbacks import Callbacks, Session, named_metrics, start_log
-from pycox_dha._torch.inputs import leaves, wants_numpy
+from pycox_dha._pycox.predictions import Predictions
 from pycox_dha._torch.modes import evaluating, full_precision, plain, plain_name, training
 from pycox_dha._training import feeds
 from pycox_dha._training.batches import Batch, MemoryBatches, StreamBatches
@@ -34,11 +33,10 @@ from pycox_dha._training.weights import copy_weights
 Device = torch.device | str | int | None
 Hooks = Sequence[tt.cb.Callback] | Mapping[str, tt.cb.Callback] | None
 Metrics = Mapping[str, Callable[..., Tensor]] | Sequence[Callable[..., Tensor]] | None
-Values = np.ndarray | Tensor
 
 
-class NeuralModel(pycox.models.base.SurvBase):
-    """Trains, scores, stores and asks an objective, in pycox's terms."""
+class NeuralModel(Predictions, pycox.models.base.SurvBase):
+    """Trains, scores and stores an objective, in pycox's terms."""
 
     _KIND: str
     _session: Session | None = None  # during a fit
@@ -56,7 +54,7 @@ class NeuralModel(pycox.models.base.SurvBase):
     ) -> None:
         if not isinstance(net, nn.Module | str | PathLike):
             raise TypeError(f"net must be a torch module, but is a {type(net).__name__}.")
-        self._objective: Any = objective(net if isinstance(net, nn.Module) else nn.Identity())
+        self._objective = objective(net if isinstance(net, nn.Module) else nn.Identity())
         if random_state is not None:
             self._objective.split_seed = random_state = check_count(random_state, "random_state", 0)
         self.average_weights, self.distributed = average_weights, distributed
@@ -427,116 +425,6 @@ class NeuralModel(pycox.models.base.SurvBase):
         if not mean:
             result = {name: np.array([float(scores[name]) for scores in each]) for name in result}
         return result if numpy else {name: torch.tensor(value) for name, value in result.items()}
-
-    # Predictions
-
-    def predict_cumulative_hazard(
-        self,
-        input: Any,
-        times: ArrayLike | None = None,
-        *,
-        conditional_after: ArrayLike | None = None,
-        entry: ArrayLike | None = None,
-        groups: ArrayLike | None = None,
-        batch_size: int | None = None,
-        numpy: bool | None = None,
-    ) -> Values:
-        """Return the cumulative hazard of any cause, shape (subjects, times).
-
-        Parameters
-        ----------
-        input
-            As in `fit`, or a DataLoader of inputs that does not shuffle.
-        times
-            In any order. The default is the model's own.
-        conditional_after : scalar or shape (n,)
-            The time already survived. As in lifelines, `times` then count from there.
-        entry, groups : shape (n,)
-            Make the rows covariate paths: a row holds from its `entry` until its subject's next
-            row. There is one curve for each subject in `groups`, in order of first appearance.
-        batch_size
-            Rows evaluated at once.
-        numpy
-            Whether to return an array. By default the result is a tensor if the input is.
-        """
-        query = self._query(input, conditional_after, entry, groups, batch_size)
-        return self._like(input, query.cumulative_hazard(times), numpy)
-
-    def predict_risk(
-        self,
-        input: Any,
-        horizon: ArrayLike,
-        *,
-        conditional_after: ArrayLike | None = None,
-        entry: ArrayLike | None = None,
-        groups: ArrayLike | None = None,
-        batch_size: int | None = None,
-        numpy: bool | None = None,
-    ) -> Values:
-        """Return the chance of an event by one `horizon`, or by each row's, shape (subjects,)."""
-        query = self._query(input, conditional_after, entry, groups, batch_size)
-        return self._like(input, query.risk(horizon), numpy)
-
-    def predict_quantile(
-        self,
-        input: Any,
-        q: ArrayLike = 0.5,
-        *,
-        conditional_after: ArrayLike | None = None,
-        entry: None = None,
-        groups: None = None,
-        batch_size: int | None = None,
-        numpy: bool | None = None,
-    ) -> Values:
-        """Return when the risk reaches `q`, by default the median, or `inf` if not in follow-up.
-
-        The shape is (subjects,) for one `q`, and otherwise (subjects, len(q)).
-        """
-        query = self._query(input, conditional_after, entry, groups, batch_size)
-        return self._like(input, query.quantile(q), numpy)
-
-    predict_median = predict_quantile
-
-    def predict_restricted_mean(
-        self,
-        input: Any,
-        horizon: ArrayLike | None = None,
-        *,
-        conditional_after: ArrayLike | None = None,
-        entry: None = None,
-        groups: None = None,
-        batch_size: int | None = None,
-        numpy: bool | None = None,
-    ) -> Values:
-        """Return the mean event-free time up to one `horizon`, or each row's, shape (subjects,).
-
-        The default is the end of follow-up. With `conditional_after` there is no default.
-        """
-        query = self._query(input, conditional_after, entry, groups, batch_size)
-        return self._like(input, query.restricted_mean(horizon), numpy)
-
-    def _query(
-        self,
-        input: Any,
-        conditional_after: ArrayLike | None,
-        entry: ArrayLike | None,
-        groups: ArrayLike | None,
-        batch_size: int | None,
-        eval_: bool = True,
-    ) -> Query:
-        check_aligned(*leaves(input), conditional_after, entry, groups)
-        source = self._objective.source(input, batch_size, eval_)
-        return Query(source, conditional_after, entry, groups)
-
-    def _like(
-        self, input: Any, values: np.ndarray, numpy: bool | None, to_cpu: bool = False
-    ) -> Values:
-        if wants_numpy(input, numpy):
-            return values
-        # Apple's GPUs have no double precision.
-        return torch.from_numpy(values).to(
-            "cpu" if to_cpu or self.device.type == "mps" else self.device
-        )
 
     # Files
 

@@ -1,0 +1,126 @@
+"""The predictions that `DHA` and `HarmonicCoxPH` share."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from pycox_dha._curves.query import Query
+from pycox_dha._data.checks import check_aligned
+from pycox_dha._torch.inputs import leaves, wants_numpy
+
+Values = np.ndarray | Tensor
+
+
+class Predictions:
+    """Puts a `Query` to an objective, and returns the answer in the type of the input."""
+
+    _objective: Any
+
+    def predict_cumulative_hazard(
+        self,
+        input: Any,
+        times: ArrayLike | None = None,
+        *,
+        conditional_after: ArrayLike | None = None,
+        entry: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+        batch_size: int | None = None,
+        numpy: bool | None = None,
+    ) -> Values:
+        """Return the cumulative hazard of any cause, shape (subjects, times).
+
+        Parameters
+        ----------
+        input
+            As in `fit`, or a DataLoader of inputs that does not shuffle.
+        times
+            In any order. The default is the model's own.
+        conditional_after : scalar or shape (n,)
+            The time already survived. As in lifelines, `times` then count from there.
+        entry, groups : shape (n,)
+            Make the rows covariate paths: a row holds from its `entry` until its subject's next
+            row. There is one curve for each subject in `groups`, in order of first appearance.
+        batch_size
+            Rows evaluated at once.
+        numpy
+            Whether to return an array. By default the result is a tensor if the input is.
+        """
+        query = self._query(input, conditional_after, entry, groups, batch_size)
+        return self._like(input, query.cumulative_hazard(times), numpy)
+
+    def predict_risk(
+        self,
+        input: Any,
+        horizon: ArrayLike,
+        *,
+        conditional_after: ArrayLike | None = None,
+        entry: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+        batch_size: int | None = None,
+        numpy: bool | None = None,
+    ) -> Values:
+        """Return the chance of an event by one `horizon`, or by each row's, shape (subjects,)."""
+        query = self._query(input, conditional_after, entry, groups, batch_size)
+        return self._like(input, query.risk(horizon), numpy)
+
+    def predict_quantile(
+        self,
+        input: Any,
+        q: ArrayLike = 0.5,
+        *,
+        conditional_after: ArrayLike | None = None,
+        entry: None = None,
+        groups: None = None,
+        batch_size: int | None = None,
+        numpy: bool | None = None,
+    ) -> Values:
+        """Return when the risk reaches `q`, by default the median, or `inf` if not in follow-up.
+
+        The shape is (subjects,) for one `q`, and otherwise (subjects, len(q)).
+        """
+        query = self._query(input, conditional_after, entry, groups, batch_size)
+        return self._like(input, query.quantile(q), numpy)
+
+    predict_median = predict_quantile
+
+    def predict_restricted_mean(
+        self,
+        input: Any,
+        horizon: ArrayLike | None = None,
+        *,
+        conditional_after: ArrayLike | None = None,
+        entry: None = None,
+        groups: None = None,
+        batch_size: int | None = None,
+        numpy: bool | None = None,
+    ) -> Values:
+        """Return the mean event-free time up to one `horizon`, or each row's, shape (subjects,).
+
+        The default is the end of follow-up. With `conditional_after` there is no default.
+        """
+        query = self._query(input, conditional_after, entry, groups, batch_size)
+        return self._like(input, query.restricted_mean(horizon), numpy)
+
+    def _query(
+        self,
+        input: Any,
+        conditional_after: ArrayLike | None,
+        entry: ArrayLike | None,
+        groups: ArrayLike | None,
+        batch_size: int | None,
+        eval_: bool = True,
+    ) -> Query:
+        check_aligned(*leaves(input), conditional_after, entry, groups)
+        source = self._objective.source(input, batch_size, eval_)
+        return Query(source, conditional_after, entry, groups)
+
+    def _like(
+        self, input: Any, values: np.ndarray, numpy: bool | None, to_cpu: bool = False
+    ) -> Values:
+        if wants_numpy(input, numpy):
+            return values
+        device = self._objective.device  # of which Apple's has no double precision
+        return torch.from_numpy(values).to("cpu" if to_cpu or device.type == "mps" else device)
