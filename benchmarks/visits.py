@@ -126,7 +126,7 @@ def sampling() -> None:
     lower, upper, loss = torch.zeros(400_000), torch.ones(400_000), DHALoss()
     for factor in (3, 30, 1000):
         growth, row = np.log(factor), []
-        for n_slices in (1, 2, 6):
+        for n_slices in (2, 4, 6):
             rates = (
                 0.5
                 * growth

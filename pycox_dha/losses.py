@@ -139,7 +139,12 @@ class DHALoss(nn.Module):
         one_cause = phi.ndim == 2 or phi.shape[2] == 1
         if upper is not None:
             stop, widths = _interval(stop.to(phi), upper, entry)
-            events = upper.isfinite() if events is None and one_cause else events
+            seen = upper.isfinite().reshape(-1)
+            events = seen if events is None and one_cause else events
+            if events is not None and ((events.reshape(-1) > 0) != seen).any():
+                raise ValueError("events is the cause, and must be 0 just where upper is inf.")
+            if phi.shape[1] == 1 + size and widths.any():
+                raise ValueError("Give `upper` to `times` too, with `n_slices` above 1.")
         if events is None:
             raise TypeError("The loss needs `events`, unless there is one cause and `upper`.")
         events, n_slices = events.reshape(-1), 1 if widths is None else phi.shape[1] - size
@@ -261,10 +266,10 @@ def _interval(lower: Tensor, upper: Tensor, entry: Tensor | None) -> tuple[Tenso
     """Return the lower bounds, no earlier than `entry`, and the widths, each of shape (n, 1)."""
     upper = upper.reshape(-1, 1).to(lower)
     lower = lower if entry is None else torch.maximum(lower, entry.reshape(-1, 1).to(lower))
-    if (bad := ~(lower <= upper) | lower.isinf()).any():
+    if (bad := ~(lower <= upper) | lower.isinf() | (lower < 0)).any():
         raise ValueError(
-            f"Row {int(bad.nonzero()[0, 0])} has bounds that are missing or reversed. The event "
-            "lies in (lower, upper], after any entry, and upper is inf if there is none yet."
+            f"Row {int(bad.nonzero()[0, 0])} has bounds that are missing, negative or reversed. "
+            "The event lies in (lower, upper], after any entry, and upper is inf if there is none."
         )
     return lower, torch.where(upper.isinf(), 0, upper - lower)
 

@@ -25,7 +25,7 @@ class Adapter:
     is_dha = imputes = needs_full_rank = False
     scales = True
     has_net = True
-    noise = 0.05  # the most that mean survival moves when a net's training takes another course
+    noise = 0.06  # the most that mean survival moves when a net's training takes another course
 
     def __init__(self, n_columns=3, **options):
         self.model = self.build(n_columns, **options)

@@ -13,7 +13,7 @@ SCORES = np.log([1.0, 2.0])
 
 
 def ask(scores=SCORES, after=None, baseline=STEPS):
-    return Query(step_source(baseline, scores, baseline.times), after)
+    return Query(step_source(baseline, scores, lambda: baseline.times), after)
 
 
 def test_fit_weighs_events_and_risk_sets_and_waits_for_entry():

@@ -148,6 +148,9 @@ def test_every_model_answers_the_same_questions(fitted):
     np.testing.assert_allclose(fitted.median(x).clip(max=12), medians, atol=2e-3)
     with pytest.raises(ValueError, match="one for each row"):
         model.predict_risk(x, [1, 2])
+    for ask in (model.predict_risk, model.predict_restricted_mean):
+        with pytest.raises(ValueError, match="different orders"):
+            ask(x, pd.Series(horizons)[::-1])
 
 
 def test_a_path_multiplies_the_survival_of_its_rows(fitted):

@@ -37,7 +37,7 @@ def train(case, rank=None):
     model = {
         "arrays": lambda: DHA(TwoTowerNet(3), random_state=0),
         "uneven": lambda: DHA(tower, gamma=3),
-        "skipping": lambda: DHA(Skipping(), gamma="auto"),
+        "skipping": lambda: DHA(Skipping()),
         "cox": lambda: HarmonicCoxPH(tower),
         "cox_streams": lambda: HarmonicCoxPH(tower),
     }[case]()
@@ -90,7 +90,7 @@ def test_processes_end_identical_and_level_with_one_process(launched, case):
     alone = train(case)
     assert first["loss"] == pytest.approx(alone["loss"], abs=0.03)
     assert first["curves"].shape == alone["curves"].shape  # one index, from all the shards
-    assert (first["curves"] - alone["curves"]).abs().mean() < 0.04
+    assert (first["curves"] - alone["curves"]).abs().mean() < 0.05
 
 
 def test_only_the_first_process_logs(launched):

@@ -92,6 +92,46 @@ def test_intervals_mix_with_exact_times_causes_entry_and_weights(fit):
     assert np.abs(incidence - simulate.incidence(hazards[:300], TIMES)).mean() < 0.02
 
 
+@both
+def test_tied_exact_times_mix_with_intervals(fit):
+    rng = np.random.default_rng(0)
+    x, months = rng.normal(size=(1000, 2)), np.ceil(rng.exponential(6, 1000))
+    y = pd.DataFrame(
+        {"lower": months.clip(max=12), "upper": np.where(months <= 12, months, np.inf)}
+    )
+    y["lower"] -= 2 * ((y.index < 100) & (months <= 12) & (months >= 2))
+    curve = survival(fit(x, y), x, [1, 3, 6, 12]).mean(axis=0)
+    np.testing.assert_allclose(curve, np.exp(-np.array([1, 3, 6, 12]) / 6), atol=0.025)
+
+
+@both
+def test_cases_at_baseline_stay_apart_from_left_censored_ones(fit):
+    rng = np.random.default_rng(0)
+    x, times = rng.normal(size=(2000, 2)), rng.exponential(size=2000) * (rng.random(2000) > 0.2)
+    y = bounds(times, rng.uniform(0.2, 0.8, (2000, 4)).cumsum(axis=1))
+    y[times == 0] = 0
+    at = np.array([0.05, 0.2, 1])
+    np.testing.assert_allclose(
+        survival(fit(x, y), x, at).mean(axis=0), 0.8 * np.exp(-at), atol=0.03
+    )
+
+
+def test_a_reweighted_fit_to_visits_recovers_survival():
+    x, y, _ = visited(3000)
+    curves = survival(fit_estimator(x, y, gamma=10), x[:500], TIMES[:6])
+    assert np.abs(curves - simulate.weibull_survival(x[:500], TIMES[:6])).mean() < 0.025
+
+
+def test_a_loader_batches_any_outcome_beside_other_targets():
+    sksurv = np.rec.fromarrays([np.isfinite(Y.upper), Y.lower + 1], names=["dead", "days"])
+    for y in (Y, sksurv):
+        model = DHA(TwoTowerNet(2), loss=lambda loss, _, x: loss + 0 * x.sum()).prepare(X, (y, X))
+        batch = next(iter(model.make_dataloader((X, (y, X)), 300, False)))
+        model.module.eval()
+        expected = model.score_in_batches(X, (y, X))["loss"]
+        assert model.compute_metrics(batch)["loss"].item() == pytest.approx(expected)
+
+
 def test_reweighting_leaves_the_true_hazard_a_root_of_the_gradient():
     torch.manual_seed(0)
     x, y, _ = visited(200_000)
@@ -161,7 +201,7 @@ def test_the_loss_mixes_every_kind_of_row():
     phi = torch.full_like(loss.times(lower, upper=upper), np.log(np.expm1(0.5)))
     chances = [1 - np.exp(-1), np.exp(-0.5) - np.exp(-2), 0.5 * np.exp(-1), np.exp(-1.5)]
     assert loss(phi, lower, upper=upper).item() == pytest.approx(-np.log(chances).mean(), abs=1e-6)
-    with pytest.raises(ValueError, match="Row 1 has bounds that are missing or reversed"):
+    with pytest.raises(ValueError, match="Row 1 has bounds that are missing, negative or reversed"):
         loss.times(lower, upper=torch.tensor([1, 0.5, 2, 3]))
 
 
@@ -213,6 +253,7 @@ def changed(column, value):
         (changed("lower", -1), "lower is negative .* position 7"),
         (changed("event", 0), "event contradicts upper .* position 7"),
         (changed("entry", 2), "upper is not after entry .* position 7"),
+        (changed("upper", 1e30), "upper is far past every visit .* position 7"),
         (Y[["lower"]], "'upper' is missing"),
         (Y.assign(duration=1), "unknown column 'duration'"),
         (Y.assign(upper=np.inf), "no events"),

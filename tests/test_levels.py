@@ -7,6 +7,7 @@ import simulate
 import torch
 import torchtuples as tt
 from adapters import ADAPTERS, EstimatorDeepSurv, EstimatorDHA, PycoxDHA
+from lifelines import KaplanMeierFitter
 
 from pycox_dha import DHA, ExtrapolationWarning, HarmonicCoxPH, load, save
 from pycox_dha.losses import HarmonicCoxPHLoss
@@ -110,6 +111,15 @@ def test_the_level_holds_for_new_rows_of_a_wide_table(kind):
     else:
         survival = kind(600).fit(x, *target).survival(new, 1)
     assert survival.mean() == pytest.approx(np.exp(-1), abs=0.06)
+
+
+@both_nets
+def test_the_level_holds_on_a_wide_table_with_nothing_held_out(kind):
+    x, target, _ = cohort(200, 1, 0, columns=300)
+    model = kind(mlp(300), random_state=0)
+    model.fit(x, target, epochs=20, verbose=False)
+    risk = model.predict_risk(cohort(1000, 1, 0, columns=300, seed=1)[0], 1).mean()
+    assert risk == pytest.approx(1 - KaplanMeierFitter().fit(*target).predict(1), abs=0.04)
 
 
 @pytest.mark.parametrize("kind", [PycoxDHA, EstimatorDHA])

@@ -88,7 +88,7 @@ def test_overriding_compute_metrics_changes_training(kind):
 def test_an_overridden_step_keeps_entry_and_weights():
     class Same(DHA):
         def compute_metrics(self, data, metrics=None):
-            return super().compute_metrics(tuple(data), metrics)
+            return super().compute_metrics(tuple(map(self._to_device, data)), metrics)
 
     target = Target(*TARGET, TARGET[0] / 3, np.linspace(0.5, 2, len(X)))
     models = [kind(TwoTowerNet(3), random_state=0) for kind in (DHA, Same)]

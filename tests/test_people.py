@@ -8,7 +8,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 import simulate
-from adapters import ADAPTERS, EstimatorDHA, Lifelines, PycoxDHA
+from adapters import ADAPTERS, EstimatorDHA, EstimatorLinear, PycoxDHA
 
 from pycox_dha import DHA, DHASurvivalAnalysis, HarmonicCoxFitter, evaluation
 from pycox_dha._data import subjects
@@ -56,6 +56,15 @@ def test_copies_give_the_fit_of_their_weights(kind, copied):
     new = noise(500, 8, 2)[0]
     assert np.abs(copies.survival(new, 1) - np.exp(-1)).mean() < 0.1
     assert np.abs(copies.survival(new, 1) - weighted.survival(new, 1)).mean() < 0.02
+
+
+@pytest.mark.parametrize(("n", "columns"), [(400, 8), (25, 8)])
+def test_copies_that_a_join_left_different_share_a_fold(n, columns):
+    x, *target = noise(n, columns)
+    rows = np.repeat(np.arange(n), 10_000 // n)
+    outcome, extra = as_outcome(target).take(rows), np.random.default_rng(1).random(len(rows))
+    for table in (x.to_numpy()[rows], np.c_[extra, x.to_numpy()[rows]])[: 1 + (n > 25)]:
+        np.testing.assert_array_equal(subjects.likely_subjects([table], outcome), rows)
 
 
 def test_copies_of_a_subject_under_a_new_id_are_one_subject():
@@ -137,7 +146,7 @@ def test_recurrent_events_are_linked_across_gaps():
         np.testing.assert_array_equal(found, ids)
 
 
-@pytest.mark.parametrize("kind", [PycoxDHA, EstimatorDHA, Lifelines])
+@pytest.mark.parametrize("kind", [PycoxDHA, EstimatorDHA, EstimatorLinear])
 def test_start_stop_rows_give_one_fit_in_any_order(kind):
     x, outcome, _ = person_months("drift", 60)
     x, curves = pd.DataFrame(x), []

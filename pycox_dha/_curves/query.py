@@ -1,6 +1,6 @@
 """Every question that a model answers: times, conditioning, paths, chunks, limits and warnings."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
@@ -12,6 +12,7 @@ from pycox_dha._curves.paths import Paths
 from pycox_dha._data.checks import (
     ExtrapolationWarning,
     as_times,
+    check_aligned,
     check_prediction_size,
     listed,
     warn,
@@ -52,12 +53,12 @@ class Source(Generic[C]):
     n_rows
         None for a stream.
     times
-        The default times.
+        Returns the default times.
     """
 
     chunks: Callable[[int], Iterable[tuple[Positions, C]]]
     n_rows: int | None
-    times: np.ndarray
+    times: Callable[[], np.ndarray]
     n_causes: int = 1
 
 
@@ -70,6 +71,8 @@ class Query(Generic[C]):
         The time already survived, from which times then count.
     entry, groups : shape (n,), optional
         Make the rows covariate paths, with one result for each subject.
+    covariates
+        The user's arrays or tables, whose row labels any other argument must have in that order.
     """
 
     def __init__(
@@ -78,7 +81,11 @@ class Query(Generic[C]):
         conditional_after: ArrayLike | None = None,
         entry: ArrayLike | None = None,
         groups: ArrayLike | None = None,
+        *,
+        covariates: Sequence[object] = (),
     ) -> None:
+        self._labelled = *covariates, conditional_after, entry, groups
+        check_aligned(*self._labelled)
         self.source, self.after, self.paths = source, None, None
         if entry is not None or groups is not None:
             if conditional_after is not None:
@@ -93,7 +100,7 @@ class Query(Generic[C]):
         """Return `times`, or else the model's own that are still to come, up to `latest`."""
         if times is not None:
             return as_times(times)
-        own = self.source.times
+        own = self.source.times()
         if self.after is not None:
             own = np.unique((own - self.after.min()).clip(0))
         return own.copy() if latest is None else own[own <= latest]
@@ -111,7 +118,7 @@ class Query(Generic[C]):
 
     def risk(self, horizon: ArrayLike) -> np.ndarray:
         """Return the chance of an event by one `horizon`, or by each row's, shape (subjects,)."""
-        horizons = as_times(horizon, "horizon")
+        horizons = self._horizons(horizon)
         if len(horizons) > 1:
             self._refuse_paths("A horizon for each row")
         return -np.expm1(-self._accumulated(horizons[None], True)[:, 0])
@@ -129,7 +136,7 @@ class Query(Generic[C]):
         """Return the mean event-free time up to `horizon`, by default the end of follow-up."""
         self._refuse_paths("A restricted mean")
         if horizon is not None:
-            horizons = as_times(horizon, "horizon")[None]
+            horizons = self._horizons(horizon)[None]
             return self._table(horizons, lambda c, end, start: c.restricted_mean(end, start))[0]
         if self.after is not None and self.after.any():
             raise ValueError(
@@ -183,6 +190,10 @@ class Query(Generic[C]):
         return self._gather(lambda c, rows: c.log_likelihood(outcome.take(rows)), 1, len(outcome))[
             0
         ]
+
+    def _horizons(self, horizon: ArrayLike) -> np.ndarray:
+        check_aligned(*self._labelled, horizon)
+        return as_times(horizon, "horizon")
 
     def _accumulated(self, times: np.ndarray, warns: bool) -> np.ndarray:
         values = self._table(times, lambda c, t, start: c.cumulative_hazard(t, start), warns).T

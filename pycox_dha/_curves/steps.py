@@ -1,6 +1,6 @@
 """The curves of a Cox model: one baseline of steps, times each subject's relative risk."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -62,7 +62,9 @@ def step_chunks(
         yield rows, StepCurves(baseline, scores[rows])
 
 
-def step_source(baseline: Baseline, scores: np.ndarray, times: np.ndarray) -> Source[StepCurves]:
+def step_source(
+    baseline: Baseline, scores: np.ndarray, times: Callable[[], np.ndarray]
+) -> Source[StepCurves]:
     """Return what a model with one baseline supplies for rows with these log risks."""
     return Source(lambda row_size: step_chunks(baseline, scores, row_size), len(scores), times)
 

@@ -104,7 +104,7 @@ def warn_if_counts(
     weights: np.ndarray, covariates: pd.DataFrame, instead: str, category: type[Warning]
 ) -> None:
     """Warn of an aggregated table: whole weights, on rows that mostly share their covariates."""
-    if weights.max() <= 1 or not np.ptp(weights) or (weights % 1).any():
+    if np.mean(weights > 1) < 0.1 or not np.ptp(weights) or (weights % 1).any():
         return
     if covariates.iloc[:_PROBED_ROWS].duplicated().mean() >= 0.5:
         warn(

@@ -19,6 +19,10 @@ from pycox_dha._data.checks import (
 )
 
 Positions = np.ndarray | slice
+NO_INTERVALS = (
+    "The Cox models and the ranking and Brier scores need exact times. For left or interval "
+    "censoring use DHA or DHASurvivalAnalysis, and the log-likelihood."
+)
 # What a table of outcomes calls each field.
 _OPTIONAL = {"event": "events", "entry": "entry", "weights": "weights"}
 _TIMES = {"duration": "durations", **_OPTIONAL}
@@ -233,7 +237,8 @@ def subject_codes(groups: ArrayLike, outcome: Outcome) -> np.ndarray:
             raise ValueError(
                 f"Subject {listed([ids[codes[a]]])} has overlapping intervals, "
                 f"({starts[a]:g}, {stops[a]:g}] and ({starts[b]:g}, {stops[b]:g}]. "
-                "Start each row at or after the end of the one before."
+                "Start each row at or after the end of the one before. Give each copy of a subject, "
+                "as from a bootstrap, an id of its own."
             )
     return codes
 
@@ -253,6 +258,8 @@ def _fields(y: object) -> dict[str, Any]:
             y = tuple(y[name] for name in (names if time_first else names[::-1]))
     if isinstance(y, pd.DataFrame | Mapping):
         columns = _BOUNDS if "lower" in y or "upper" in y else _TIMES
+        if columns is _TIMES and "duration" not in y and "event" not in y:
+            raise ValueError("Column 'duration' is missing from y, and so are 'lower' and 'upper'.")
         select_columns(
             y if isinstance(y, pd.DataFrame) else pd.DataFrame(columns=[*y]), [*columns][:2]
         )
@@ -281,15 +288,14 @@ def _bounds(
     if len(lower) != len(upper):
         raise ValueError(f"lower has {len(lower)} values, and upper has {len(upper)}.")
     advice = "Give 0 as lower if the event came before the first visit."
-    refuse_rows(np.isnan(lower), lower, "lower is missing", advice)
+    refuse_rows(np.isnan(lower) | (lower == -np.inf), lower, "lower is missing", advice)
     refuse_rows(np.isnan(upper), upper, "upper is missing", "Give inf if there is no event yet.")
     refuse_rows(upper < lower, upper, "upper is below lower", "The event lies in (lower, upper].")
-    seen = np.isfinite(upper)
+    seen, advice = np.isfinite(upper), "Give inf if there is no event yet."
+    vast = seen & (upper / 1e12 > (lower.max() or np.inf))
+    refuse_rows(vast, upper, "upper is far past every visit", advice)
     if not allowed and (upper[seen] > lower[seen]).any():
-        raise ValueError(
-            "y is interval-censored, with 'lower' and 'upper'. The Cox models and the ranking and "
-            "Brier scores need exact times. Use DHA or DHASurvivalAnalysis, and the log-likelihood."
-        )
+        raise ValueError(f"y has 'lower' and 'upper' bounds. {NO_INTERVALS}")
     if "events" in given:
         events = _vector(given["events"], "event", len(upper))
         advice = "Beside bounds, event is the cause, and 0 just where upper is inf."

@@ -121,6 +121,8 @@ def _arranged(
         weights = np.bincount(cells, outcome.weights_or_one)
         order, keys = order[first], keys[first]
         outcome = replace(outcome.take(first), weights=weights)
+    if to_split and outcome.subjects is None:
+        outcome = replace(outcome, subjects=_joined(covariates, order, outcome))
     if to_split and outcome.subjects is None and outcome.entry is not None:
         outcome = replace(outcome, subjects=_histories(covariates, order, keys, outcome))
     return order, outcome, became
@@ -163,7 +165,8 @@ def _copies(keys: np.ndarray, outcome: Outcome) -> tuple[np.ndarray | None, Outc
     a, b = np.bincount(line), np.bincount(column)
     crowded = (np.maximum(a[line], a.mean()) - 1) * b[column] > _CROWDED * len(size)
     # Too large a cell to be one person, unless its covariates are its own.
-    crowded |= (size > len(cell) / 50) & (size > 20) & ((a[line] > 1) | (len(a) < 30))
+    crowded |= (size > len(cell) / 50) & (size > 20) & (a[line] > 1)
+    crowded |= len(size) < 8  # too few to split
     copied = ((size > 1) & ~crowded)[cell][subjects]
     if not copied.any():
         return None, outcome
@@ -172,6 +175,32 @@ def _copies(keys: np.ndarray, outcome: Outcome) -> tuple[np.ndarray | None, Outc
         outcome = replace(outcome, subjects=subjects)
     own = np.arange(len(keys), dtype=np.uint64)
     return pd.factorize(np.where(copied, rows + subjects.astype(np.uint64), own))[0], outcome
+
+
+def _joined(
+    covariates: Sequence[np.ndarray], order: np.ndarray, outcome: Outcome
+) -> np.ndarray | None:
+    """Number the subjects of copies that differ in some columns, as a join leaves them, if any.
+
+    They show in a column whose values repeat, each with one outcome only.
+    """
+    probe = np.arange(len(order))[max(len(order) // 3 - 1000, 0) :][:2000]
+    times = pd.factorize(outcome.take(probe).exits + outcome.take(probe).entry_or_zero * np.pi)[0]
+    if times.max() >= 0.9 * len(probe):
+        return None
+
+    def columns(rows: np.ndarray | slice) -> np.ndarray:
+        return np.hstack([a.reshape(len(a), -1)[rows, :64] for a in covariates], dtype=float)
+
+    def distinct(values: np.ndarray) -> np.ndarray:
+        return 1 + np.count_nonzero(np.diff(np.sort(values.T)), axis=1)
+
+    x = columns(order[probe])
+    values, cells = distinct(x), distinct(x + np.pi * (1 + np.ptp(x, axis=0)) * times[:, None])
+    names = (values >= 0.9 * cells) & (cells <= 0.9 * len(probe)) & (values >= 8)
+    if not names.any():
+        return None
+    return _copies(columns(slice(None))[order, (values * names).argmax()], outcome)[0]
 
 
 def _hash(keys: np.ndarray, outcome: Outcome) -> np.ndarray:

@@ -207,8 +207,7 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
         return self.encoder_.transform(X, type(self).__name__)
 
     def _query(self, X: Any, *asked: ArrayLike | None) -> Query:
-        check_aligned(X, *asked)
-        return Query(self._source(self._matrix(X)), *asked)
+        return Query(self._source(self._matrix(X)), *asked, covariates=[X])
 
     def _curves(
         self,

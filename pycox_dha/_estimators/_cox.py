@@ -144,7 +144,7 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
         return {"model_": coefficients, "baseline_": baseline, "gamma_": fitter.gamma_}
 
     def _source(self, matrix: np.ndarray) -> Source:
-        return step_source(self.baseline_, self._scores(matrix), self.unique_times_)
+        return step_source(self.baseline_, self._scores(matrix), lambda: self.unique_times_)
 
     def _model_state(self) -> dict[str, Any]:
         if isinstance(self.model_, np.ndarray):

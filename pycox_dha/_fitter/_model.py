@@ -11,6 +11,7 @@ from lifelines.statistics import StatisticalResult
 from numpy.typing import ArrayLike
 
 from pycox_dha._data.checks import as_times, listed, select_columns
+from pycox_dha._data.outcome import NO_INTERVALS
 from pycox_dha._fitter import _diagnostics, _host, _plots, _predict, _report
 from pycox_dha._fitter._fit import Fit, Settings, run_fit
 from pycox_dha._fitter._progress import HISTORY_COLUMNS
@@ -349,10 +350,16 @@ class HarmonicCoxFitter(_host.CoxHost):
         return self.predict_percentile(X, 0.5, conditional_after)
 
     def predict_risk(
-        self, X: object, horizon: ArrayLike, *, conditional_after: ArrayLike | None = None
+        self,
+        X: object,
+        horizon: ArrayLike,
+        *,
+        conditional_after: ArrayLike | None = None,
+        entry: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
     ) -> pd.Series:
         """Return the chance of an event by one `horizon`, or by each row's, shape (n,)."""
-        query, labels = _predict.query(self._fit, X, conditional_after)
+        query, labels = _predict.query(self._fit, X, conditional_after, entry, groups)
         return pd.Series(query.risk(horizon), labels)
 
     def predict_restricted_mean(
@@ -525,11 +532,11 @@ class HarmonicCoxFitter(_host.CoxHost):
 
     def fit_left_censoring(self, *args: object, **kwargs: object) -> NoReturn:
         """Refuse: the partial likelihood needs right censoring."""
-        raise ValueError("fit_left_censoring is not supported. For late entry use `entry_col`.")
+        raise ValueError(f"fit_left_censoring is not supported. {NO_INTERVALS}")
 
     def fit_interval_censoring(self, *args: object, **kwargs: object) -> NoReturn:
         """Refuse: the partial likelihood needs right censoring."""
-        raise ValueError("fit_interval_censoring is not supported, only right censoring.")
+        raise ValueError(f"fit_interval_censoring is not supported. {NO_INTERVALS}")
 
     def __getattr__(self, name: str) -> NoReturn:
         # Python comes here when a property raises AttributeError too.

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from pycox_dha._curves.query import Query, Source
 from pycox_dha._curves.steps import StepCurves, step_chunks
-from pycox_dha._data.checks import as_pandas, check_aligned, check_prediction_size, listed
+from pycox_dha._data.checks import as_pandas, check_prediction_size, listed
 from pycox_dha._data.outcome import Positions
 from pycox_dha._fitter._fit import Fit
 from pycox_dha._fitter._host import UnknownStratumError
@@ -65,9 +65,7 @@ def query(
 ) -> tuple[Query[StepCurves], pd.Index]:
     """Return the predictions for `X`, and the labels of their subjects."""
     df = as_frame(fit, X)
-    check_aligned(
-        df if isinstance(X, pd.DataFrame | pd.Series) else None, conditional_after, entry, groups
-    )
+    labelled = [df] if isinstance(X, pd.DataFrame | pd.Series) else []
     scores = log_risks(fit, df)
 
     def chunks(row_size: int) -> Iterator[tuple[Positions, StepCurves]]:
@@ -78,7 +76,13 @@ def query(
             for part, curves in step_chunks(baseline, scores[rows], row_size):
                 yield rows[part], curves
 
-    asked = Query(Source(chunks, len(df), fit.default_times), conditional_after, entry, groups)
+    asked = Query(
+        Source(chunks, len(df), lambda: fit.default_times),
+        conditional_after,
+        entry,
+        groups,
+        covariates=labelled,
+    )
     return asked, df.index if asked.paths is None else asked.paths.subjects
 
 

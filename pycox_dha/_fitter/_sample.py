@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from pycox_dha._data.checks import as_counts, as_pandas, listed, refuse_rows, select_columns
-from pycox_dha._data.outcome import Outcome, Target, as_outcome
+from pycox_dha._data.outcome import NO_INTERVALS, Outcome, Target, as_outcome
 from pycox_dha._fitter._subjects import find_subjects, independent_units, row_shares
 from pycox_dha._maths.chunks import weighted_product
 from pycox_dha._maths.risk_sets import RiskSets, group_sums
@@ -80,7 +80,19 @@ class Sample:
     @classmethod
     def read(cls, df: pd.DataFrame, roles: Roles, need_events: bool = True) -> "Sample":
         """Validate the columns of `df` that `roles` names."""
+        if roles.duration not in df and "lower" in df and "upper" in df:
+            raise ValueError(
+                f"df has no {roles.duration!r}, but 'lower' and 'upper'. {NO_INTERVALS}"
+            )
         select_columns(df.iloc[:0], roles.columns)
+        if (
+            roles.event is not None
+            and df[roles.event].dtype.kind == "f"
+            and np.isinf(df[roles.event]).any()
+        ):
+            raise ValueError(
+                f"Column {roles.event!r} holds inf, as an upper bound would. {NO_INTERVALS}"
+            )
         fields = Target(roles.duration, roles.event, roles.entry, roles.weights)._asdict()
         raw = Target(*(None if name is None else df[name] for name in fields.values()))
         counts = None

@@ -75,6 +75,7 @@ def fit_link(
     if any(penalty):
         slopes *= model.maximise(line, start, worth * penalty[0], worth * penalty[1]) / slope
     link = _extended(knots, slopes, centre)
+    link = link if np.ptp(slopes) else link[:, [0, -1]]  # a line, which is quicker to read
     return link, np.interp(scores, *link)
 
 

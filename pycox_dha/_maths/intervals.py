@@ -11,22 +11,51 @@ _TILT = 0.02  # precision of the log hazard's slope in log time, which one visit
 _GOLDEN = (5**0.5 - 1) / 2
 
 
-def with_exact_times(outcome: Outcome) -> Outcome:
+def with_exact_times(outcome: Outcome, earliest: float) -> tuple[Outcome, np.ndarray]:
     """Place each event inside its interval, as the cohort's own hazard would.
 
     Event i goes where it has used the share ``frac(i * golden ratio)`` of its interval's chance,
     which spreads similar intervals' events evenly and needs no seed.
+
+    Returns
+    -------
+    outcome
+    ties : shape (2, m)
+        The recording intervals of tied exact times, whose events are placed likewise.
     """
+    outcome, ties = _with_ties_as_intervals(outcome, earliest)
     order = np.lexsort((outcome.events, outcome.exits, outcome.durations))
     rows = order[outcome.is_interval[order]]
-    knots, levels = _cumulative_hazard(outcome, order[:: 1 + len(order) // _MOST_ROWS])
+    later = order[outcome.exits[order] > earliest]  # events at 0 are no part of a smooth hazard
+    knots, levels = _cumulative_hazard(outcome, later[:: 1 + len(later) // _MOST_ROWS])
     lower, upper = outcome.durations[rows], outcome.exits[rows]
     low, high = np.interp([lower, upper], knots, levels)
     shares = (0.5 + _GOLDEN * np.arange(len(rows))) % 1
     durations = outcome.durations.copy()
     times = np.interp(low - np.log1p(shares * np.expm1(low - high)), levels, knots)
     durations[rows] = times.clip(lower + 1e-6 * (upper - lower), upper)
-    return replace(outcome, durations=durations, upper=None)
+    return replace(outcome, durations=durations, upper=None), ties
+
+
+def _with_ties_as_intervals(outcome: Outcome, earliest: float) -> tuple[Outcome, np.ndarray]:
+    """Give a tied event the interval since the last time that is exact, or that rows share.
+
+    Events at 0 get ``(0, earliest]``, which no other interval then includes.
+    """
+    exact, lower = (outcome.events > 0) & ~outcome.is_interval, outcome.durations
+    times, counts = np.unique(lower[exact], return_counts=True)
+    ends = times[(times == 0) | (counts > max(1, np.count_nonzero(outcome.events) / 1000))]
+    bounds, shared = np.unique(np.r_[lower, outcome.exits[outcome.is_interval]], return_counts=True)
+    recorded = np.unique(np.r_[outcome.entry_or_zero.min(), times, bounds[shared > 1]])
+    starts, first = recorded[(np.searchsorted(recorded, ends) - 1).clip(0)], earliest * (0 in ends)
+    ties = np.stack([np.where(ends > 0, starts.clip(first), 0), ends.clip(first)])
+    tied, upper = exact & np.isin(lower, ends), np.where(outcome.events > 0, outcome.exits, np.inf)
+    which, lower = np.searchsorted(ends, lower[tied]), lower.clip(first)
+    lower[tied], upper[tied] = (
+        np.maximum(ties[0, which], outcome.entry_or_zero[tied]),
+        ties[1, which],
+    )
+    return replace(outcome, durations=lower, upper=upper), ties
 
 
 def _cumulative_hazard(outcome: Outcome, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -75,20 +75,23 @@ class TimeScale:
         follow_up = float(outcome.exits.max())
         if follow_up <= origin:
             raise ValueError("Every duration is 0, so there is no follow-up to learn from.")
-        recorded, exact = None, 1 - outcome.is_interval.sum() / np.count_nonzero(outcome.events)
+        shortest = min(
+            t[t > origin].min(initial=follow_up) for t in (outcome.durations, outcome.exits)
+        )
+        earliest = float(np.float32(_fraction(shortest, origin, follow_up) / 2))
+        ties, deviance = None, _KNOT_DEVIANCE
         if outcome.upper is not None:
-            recorded = np.unique(
-                _fraction(np.r_[outcome.durations, outcome.exits], origin, follow_up)
-            )
-            outcome = with_exact_times(outcome)
+            # Times that stand in for intervals come from a smooth fit, with no chance clusters.
+            deviance *= max(1 - outcome.is_interval.sum() / np.count_nonzero(outcome.events), 0.04)
+            earliest = float(np.float32(earliest / 500))  # events at 0 were there from the start
+            outcome, ties = with_exact_times(outcome, origin + earliest * (follow_up - origin))
+            ties = _fraction(ties, origin, follow_up)
         stops = _fraction(outcome.durations, origin, follow_up)
-        earliest = float(np.float32(stops[stops > 0].min() / 2))
-        stops = np.maximum(stops, earliest)
+        stops[stops == 0] = earliest
         starts = None if outcome.entry is None else _fraction(outcome.entry, origin, follow_up)
-        marginal = _Marginal(Outcome(stops, outcome.events, starts, weights), recorded)
+        marginal = _Marginal(Outcome(stops, outcome.events, starts, weights), ties)
         if kind == "marginal":
-            # Times that stand in for intervals come from a smooth fit, and hold no chance clusters.
-            knots, levels = marginal.cumulative_hazard(max(_KNOT_DEVIANCE * exact, 0.5))
+            knots, levels = marginal.cumulative_hazard(deviance)
             levels = _PACE * levels
         else:
             knots, levels = np.array([0.0, 1.0]), np.array([0.0, marginal.rate])
@@ -140,7 +143,10 @@ class TimeScale:
             low, high = self.ties[:, np.searchsorted(self.ties[1, :-1], last * (1 - 2e-7))]
             tied = (outcome.events > 0) & (np.abs(last - high) <= 2e-7 * high)
             opens = np.where(tied, self.origin + low * span, closes)
-        return np.where(outcome.is_interval, outcome.durations, opens), closes
+        # (0, t] leaves out the events at 0.
+        first = self.origin + self.earliest * span * (self.earliest in self.ties[1, :1])
+        lower = np.where(closes > first, np.maximum(outcome.durations, first), outcome.durations)
+        return np.where(outcome.is_interval, lower, opens), closes
 
     def spans(self, outcome: Outcome) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Return each row's ``(start, stop, width, speed)`` on the clock.
@@ -236,19 +242,19 @@ def _default_index(outcome: Outcome, origin: float, follow_up: float) -> np.ndar
 class _Marginal:
     """Events and exposure of the whole cohort, on time scaled to (0, 1].
 
-    `recorded` lists the times on record, if those are not the outcome's own.
+    `ties` are the recording intervals, if their events have been placed inside them already.
     """
 
-    def __init__(self, outcome: Outcome, recorded: np.ndarray | None = None) -> None:
+    def __init__(self, outcome: Outcome, ties: np.ndarray | None = None) -> None:
         risk_sets = RiskSets(outcome)
         self.times = risk_sets.times
         self.events = risk_sets.events(outcome.weights_or_one)
         at_risk = risk_sets.at_risk(outcome.weights_or_one)
         jumps = np.log1p(self.events / np.maximum(at_risk - self.events, 0.5))  # of -log KM
         tied = (risk_sets.events(np.ones(len(outcome))) > 1) & (jumps > jumps.sum() / 1000)
-        ends, recorded = self.times[tied], self.times if recorded is None else recorded
-        starts = np.append(0, recorded)[np.searchsorted(recorded, ends)]
-        self.ties = np.stack([starts, ends])
+        tied &= ties is None
+        starts, ends = np.append(0, self.times[:-1])[tied], self.times[tied]
+        self.ties = np.stack([starts, ends]) if ties is None else ties
         # Tied events leave, on average, this far before the end of their recording interval.
         # With that much less exposure, events over exposure equals the jump in -log KM.
         self._unexposed = np.zeros_like(self.times)
@@ -264,9 +270,8 @@ class _Marginal:
 
     def cumulative_hazard(self, deviance: float) -> tuple[np.ndarray, np.ndarray]:
         """Return knots that each add `deviance`, and a piecewise-exponential fit at them."""
-        heavy = self.events[np.searchsorted(self.times, self.ties[1])] >= max(
-            self.events.sum() / 50, _MIN_EVENTS
-        )
+        passed = np.append(0, self.events.cumsum())[np.searchsorted(self.times, self.ties, "right")]
+        heavy = passed[1] - passed[0] >= max(self.events.sum() / 50, _MIN_EVENTS) * (1 - 1e-9)
         fixed = np.append(self.ties[:, heavy], [0, 1])
         even = np.arange(1, _CANDIDATES) / _CANDIDATES
         tails = 0.5 ** np.arange(6, 10)

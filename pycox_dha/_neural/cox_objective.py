@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ from pycox_dha._torch.inputs import Inputs, split_outputs
 from pycox_dha._torch.layers import weight_sum
 from pycox_dha._torch.modes import evaluating, full_precision
 from pycox_dha._training.batches import Batch
-from pycox_dha._training.objective import Objective, Output, Rows, as_float64, is_wide
+from pycox_dha._training.objective import Objective, Output, Rows, as_float64, is_wide, unseen
 from pycox_dha._training.ranks import Ranks
 from pycox_dha._training.samples import StreamSample
 
@@ -111,22 +111,23 @@ class CoxObjective(Objective):
         weights, n_events = outcome.weights_or_one, len(log_risk)
         harmonic = self.settle_gamma(inputs, log_risk, weights[is_event], n_events, final)
         # Reweighting suits a score's scale to the low risks, and large ties shrink it.
-        rescales = harmonic.power or HazardSteps(RiskSets(outcome), scores, weights).is_grouped
-        if rescales and not is_wide(inputs, n_events):
+        grouped = HazardSteps(RiskSets(outcome), scores, weights).is_grouped
+        if (harmonic.power or grouped) and not is_wide(inputs, n_events):
             baseline = Baseline.calibrated(outcome, scores)
         else:
             baseline = Baseline.fit(outcome, scores, outcome.weights)
-        criterion, wide = self.unweighted(), is_wide(inputs, n_events) and held is not None
+        criterion, wide = self.unweighted(), is_wide(inputs, n_events)
 
         def loss_of(output: Output, batch: Batch) -> Callable[[float], Tensor]:
             _, events, weights, order = batch.labels
             values = output.values.new_tensor(baseline.log_risk(as_float64(output.values)))
             return lambda share: criterion(share * values, order, events, weights=weights)
 
-        share = self.held_out_share(held, ranks, loss_of, wide)
+        # Large ties would shrink the held-out rows' share too.
+        share = self.held_out_share(None if grouped and not wide else held, ranks, loss_of, wide)
         link = np.array([[-MAX_SCORE, MAX_SCORE]] * 2) if baseline.link is None else baseline.link
         if wide:
-            fresh = [self.scores(batch.inputs) for batch in islice(held or (), 64)]
+            fresh = [self.scores(rows) for rows in unseen(inputs, held)]
             baseline = _through_cohort(
                 outcome, share * np.concatenate([*chain(*ranks.gather(fresh))])
             )
@@ -154,7 +155,7 @@ class CoxObjective(Objective):
     ) -> Source[StepCurves]:
         times = (baseline := baseline or self.baseline).times
         times = times if self.latest is None else times[times <= self.latest]
-        return step_source(baseline, self.scores(input, batch_size, eval_), times)
+        return step_source(baseline, self.scores(input, batch_size, eval_), lambda: times)
 
     def learned(self) -> dict[str, Any]:
         return super().learned() | {

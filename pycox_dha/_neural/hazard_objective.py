@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,7 +27,7 @@ from pycox_dha._torch.inputs import (
 )
 from pycox_dha._torch.modes import evaluating, full_precision, plain
 from pycox_dha._training.batches import Batch, MemoryBatches
-from pycox_dha._training.objective import Objective, Output, Rows, as_float64, is_wide
+from pycox_dha._training.objective import Objective, Output, Rows, as_float64, is_wide, unseen
 from pycox_dha._training.ranks import Ranks
 from pycox_dha._training.samples import thinned
 from pycox_dha.losses import DHALoss
@@ -124,11 +124,18 @@ class HazardObjective(Objective):
         )
 
     def clock(self, labels: HazardLabels) -> Tensor:
-        """Return where on the clock the loss reads the net, shape (n, J + M)."""
-        self.criterion.training = self.net.training
-        return self.criterion.times(
-            labels.stop, labels.start, self._widths(labels), n_slices=max(self.n_slices, 1)
-        )
+        """Return where on the clock the loss reads the net, and last where `_pins` does."""
+        self.criterion.training, widths = self.net.training, self._widths(labels)
+        clock = self.criterion.times(labels.stop, labels.start, widths, n_slices=self.n_slices or 1)
+        return F.pad(clock, (0, 1), value=self.scale.median) if self._pins else clock
+
+    @property
+    def _pins(self) -> bool:
+        """Whether each row has one harmonic weight, set by its risk at the median event.
+
+        One that moved within a wide interval would count events and survivors differently.
+        """
+        return self.n_slices > 1 and self.strength.gamma != 1
 
     def net_time(self, clock: Tensor) -> Tensor:
         """Return what the net sees of the `clock`, which stands still after the follow-up."""
@@ -196,7 +203,7 @@ class HazardObjective(Objective):
     ) -> None:
         """Calibrate to an `output` on the CPU, at every level of risk if the net is reweighted."""
         (values, clock, _), is_event = output, (labels.events > 0) & (labels.weights > 0)
-        log_risk = self._log_risk(values[is_event, :1], clock[is_event, :1])[:, 0]
+        log_risk = self._log_risk(values[is_event], clock[is_event])[:, 0]
         risks = as_float64(log_risk), as_float64(labels.weights[is_event])
         harmonic = self.settle_gamma(inputs, *risks, n_events, final)
         if self.kind == "linear":  # the paper's model has no such step
@@ -221,21 +228,19 @@ class HazardObjective(Objective):
         else:
             fitted = fitted.levelled(loss, values, time)
         share = self.held_out_share(held, ranks, loss_of, wide := is_wide(inputs, n_events))
-        if wide and held is not None and not labels.start.any():
-            fitted = self._through_cohort(fitted.scaled(share), held, ranks)
+        if wide and not labels.start.any():
+            fitted = self._through_cohort(fitted.scaled(share), unseen(inputs, held), ranks)
         elif share < 1:
             fitted = fitted.scaled(share).levelled(loss, values, time)
         self.calibration = fitted
 
     @torch.no_grad()
-    def _through_cohort(
-        self, fitted: Calibration, held: Iterable[Batch], ranks: Ranks
-    ) -> Calibration:
-        """Set the level by the `held`-out rows' covariates, and the whole cohort's outcomes."""
+    def _through_cohort(self, fitted: Calibration, rows: list[Inputs], ranks: Ranks) -> Calibration:
+        """Set the level by the covariates of unseen `rows`, and the whole cohort's outcomes."""
         nodes = torch.from_numpy(self.scale.nodes).to(float_dtype(self.net))
         time = self.net_time(nodes[None])
         with evaluating(self.module):
-            mine = [self.module(b.inputs, time.to(self.device))[0].cpu() for b in islice(held, 64)]
+            mine = [self.module(x, time.to(self.device))[0].cpu() for x in rows]
         values = torch.cat([*chain(*ranks.gather(mine))])
         return fitted.through_cohort(values, time, nodes, self._offsets(values))
 
@@ -259,7 +264,7 @@ class HazardObjective(Objective):
                     else:
                         yield rows, _SampledCurves(self, inputs, n_draws)
 
-        return Source(chunks, known_rows(input), scale.index, self.n_causes)
+        return Source(chunks, known_rows(input), lambda: scale.index, self.n_causes)
 
     @torch.no_grad()
     def rates(self, inputs: Inputs, clock: Tensor) -> np.ndarray:
@@ -299,6 +304,8 @@ class HazardObjective(Objective):
         labels: HazardLabels,
         log_risk: Tensor | None = None,
     ) -> Tensor:
+        if self._pins:
+            values, log_risk = values[:, :-1], None if log_risk is None else log_risk[:, :-1]
         phi, widths = values + self._offsets(values), self._widths(labels)
         fields = labels.stop, labels.events, labels.start, labels.weights
         return criterion(phi, *fields, widths=widths, log_risk=log_risk)
@@ -307,6 +314,8 @@ class HazardObjective(Objective):
         """Return the log of the hazard over the cohort's events per unit of exposure."""
         offsets, edges, log_relative_speed = self._on_device(values)
         rates = F.softplus(values + offsets).sum(dim=2)
+        if self._pins:
+            return torch.log(rates[:, -1:] / F.softplus(offsets).sum() + 1e-30).expand_as(rates)
         return (
             torch.log(rates + 1e-30)
             + log_relative_speed[torch.bucketize(clock.contiguous(), edges)]

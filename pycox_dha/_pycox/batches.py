@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from pycox_dha._data.checks import as_numbers, as_pandas
-from pycox_dha._data.outcome import Target
-from pycox_dha._torch.inputs import as_tuple, leaves
+from pycox_dha._data.outcome import Target, as_outcome
+from pycox_dha._torch.inputs import as_tuple, split_target
 from pycox_dha._training.batches import Batch
 from pycox_dha._training.objective import Objective, Output, as_pair
 
@@ -21,6 +21,9 @@ class _Labelled(tuple[Tensor, Tensor]):
     """``(durations, events)``, which also carries all the other `labels` of its rows."""
 
     labels: Any
+
+    def to(self, device: object) -> "_Labelled":
+        return self  # torchtuples moves a batch in this way, and this one is in place
 
 
 def as_data(batch: Batch) -> tuple[Any, Any]:
@@ -61,23 +64,28 @@ def loader(
             return part
         return torch.from_numpy(np.require(as_numbers(part, "data"), None, ["C", "W"]))
 
-    target = as_pandas(data[1]) if isinstance(data, tuple | list) and len(data) == 2 else None
-    if isinstance(target, np.ndarray) and target.dtype.names:
-        target = pd.DataFrame(target)
-    if not isinstance(target, pd.DataFrame | Mapping) or not {"duration", "lower"} & {*target}:
+    is_pair = isinstance(data, tuple | list) and len(data) == 2
+    y, extras = split_target(data[1]) if is_pair else (None, ())
+    names = getattr(getattr(y, "dtype", None), "names", None)
+    table = as_pandas(y)
+    if not names and not (
+        isinstance(table, pd.DataFrame | Mapping) and {"duration", "lower"} & {*table}
+    ):
         return tt.make_dataloader(plain(data), batch_size, shuffle, num_workers, **options)
-    columns = plain((data[0], tuple(target[name] for name in target)))
-    options["make_dataset"] = lambda *tensors: _Named([*target], *tensors)
-    return tt.make_dataloader(columns, batch_size, shuffle, num_workers, **options)
+    columns = as_outcome(y, n_causes=None, need_events=False, intervals=True).as_columns()
+    options["make_dataset"] = lambda *tensors: _Named([*columns], *tensors)
+    parts = plain((data[0], tuple(columns.values()), *extras))
+    return tt.make_dataloader(parts, batch_size, shuffle, num_workers, **options)
 
 
 class _Named(tt.data.DatasetTuple):
-    """Gives the target's columns by name, since their order would say nothing."""
+    """Gives the outcome's columns by name, since their order would say nothing."""
 
     def __init__(self, names: list[str], *data: Any) -> None:
         super().__init__(*data)
         self.names = names
 
-    def __getitem__(self, rows: Any) -> tuple[Any, dict[str, Tensor]]:
-        input, columns = super().__getitem__(rows)
-        return input, dict(zip(self.names, leaves(columns), strict=True))
+    def __getitem__(self, rows: Any) -> tuple[Any, Any]:
+        input, columns, *extras = super().__getitem__(rows)
+        y = dict(zip(self.names, columns, strict=True))
+        return input, (y, *extras) if extras else y

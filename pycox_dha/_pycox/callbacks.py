@@ -142,13 +142,18 @@ class Session(Task):
         )
 
 
-class CheckedPredict:
-    """Serves torchtuples' `predict` and `predict_net` with checked inputs."""
+class PrivateMethods:
+    """Our versions of the private methods that torchtuples' public ones, and subclasses, call."""
 
     _objective: Any
 
     def _check_raw_output(self) -> None:
         """Refuse, if the net's own output would mislead."""
+
+    def _to_device(self, data: Any) -> Any:
+        return (
+            data if hasattr(data, "labels") else tt.tuplefy(data).to_device(self._objective.device)
+        )
 
     def _predict_func(
         self, func: Any, input: Any, batch_size: int, numpy: bool | None, eval_: bool,

@@ -13,14 +13,14 @@ from numpy.typing import ArrayLike
 from torch import nn
 
 from pycox_dha._curves.query import Query
-from pycox_dha._data.checks import as_numbers, check_aligned
+from pycox_dha._data.checks import as_numbers
 from pycox_dha._data.outcome import as_outcome
 from pycox_dha._maths.breslow import Baseline
 from pycox_dha._maths.risk_sets import RiskSets
 from pycox_dha._maths.weights import Gamma, HarmonicWeights
 from pycox_dha._neural.cox_objective import CoxObjective
 from pycox_dha._pycox import pycox
-from pycox_dha._pycox.callbacks import CheckedPredict
+from pycox_dha._pycox.callbacks import PrivateMethods
 from pycox_dha._pycox.model import Device, NeuralModel
 from pycox_dha._pycox.predictions import Values
 from pycox_dha._torch.inputs import InputSpec, leaves, row_labels
@@ -28,7 +28,7 @@ from pycox_dha._training.ranks import Ranks
 from pycox_dha.losses import HarmonicCoxPHLoss
 
 
-class HarmonicCoxPH(CheckedPredict, NeuralModel, pycox.models.CoxPH):
+class HarmonicCoxPH(PrivateMethods, NeuralModel, pycox.models.CoxPH):
     """pycox's `CoxPH`, trained to attend to low-risk rows as much as to high-risk ones.
 
     `fit` also computes the baseline, and keeps none of the training rows. Arguments that are not
@@ -218,10 +218,9 @@ class HarmonicCoxPH(CheckedPredict, NeuralModel, pycox.models.CoxPH):
     ) -> pd.DataFrame:
         if max_duration is not None and np.ndim(max_duration):
             raise TypeError("The second argument is max_duration. Pass the times as `times=`.")
-        check_aligned(*leaves(input), conditional_after, entry, groups)
         baseline = None if steps is None else _from_steps(steps)
         source = self._objective.source(input, batch_size, eval_, baseline)
-        query = Query(source, conditional_after, entry, groups)
+        query = Query(source, conditional_after, entry, groups, covariates=leaves(input))
         index = pd.Index(query.times(times, max_duration), name="duration")
         columns = row_labels(input) if query.paths is None else query.paths.subjects
         return pd.DataFrame(ask(query, index.to_numpy()).T, index, columns, copy=False)

@@ -16,7 +16,7 @@ from pycox_dha._data.outcome import as_outcome
 from pycox_dha._maths.time_scale import KINDS
 from pycox_dha._maths.weights import Gamma, HarmonicWeights
 from pycox_dha._neural.hazard_objective import HazardObjective
-from pycox_dha._pycox.callbacks import CheckedPredict
+from pycox_dha._pycox.callbacks import PrivateMethods
 from pycox_dha._pycox.leftovers import NO_LABEL_TRANSFORM, check_not_binned, refusal
 from pycox_dha._pycox.model import Device, NeuralModel
 from pycox_dha._pycox.predictions import Values
@@ -25,7 +25,7 @@ from pycox_dha._torch.modes import seeded
 from pycox_dha.losses import DHALoss
 
 
-class DHA(CheckedPredict, NeuralModel):
+class DHA(PrivateMethods, NeuralModel):
     """A net that gives the hazard at any time, trained on the full likelihood.
 
     `predict_cumulative_hazard` describes the arguments that the predictions share.

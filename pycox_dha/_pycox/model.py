@@ -326,10 +326,16 @@ class NeuralModel(Predictions, pycox.models.base.SurvBase):
                 data = input, target
                 feeds.from_memory(self._objective, ranks, data, groups=groups, frequency=frequency)
             optimizers.track(self.optimizer.optimizer, self._objective)
+        self.module.train()
         return self
 
     def calibrate(
-        self, input: Any, target: object = None, *, frequency: ArrayLike | None = None
+        self,
+        input: Any,
+        target: object = None,
+        *,
+        groups: ArrayLike | None = None,
+        frequency: ArrayLike | None = None,
     ) -> Self:
         """Do what `fit` does after it trains: match predicted to observed events on these rows."""
         objective, ranks = self._objective, Ranks(self.distributed, self.device)
@@ -337,7 +343,7 @@ class NeuralModel(Predictions, pycox.models.base.SurvBase):
             if target is None:
                 objective.calibrate(StreamBatches(input, objective.read), ranks, None)
             else:
-                rows = feeds.people(objective.read((input, target)), frequency)
+                rows = feeds.people(objective.read((input, target), groups), frequency)
                 objective.calibrate([rows], ranks, None)
         return self
 

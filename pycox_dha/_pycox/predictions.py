@@ -8,7 +8,6 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from pycox_dha._curves.query import Query
-from pycox_dha._data.checks import check_aligned
 from pycox_dha._torch.inputs import leaves, wants_numpy
 
 Values = np.ndarray | Tensor
@@ -113,9 +112,8 @@ class Predictions:
         batch_size: int | None,
         eval_: bool = True,
     ) -> Query:
-        check_aligned(*leaves(input), conditional_after, entry, groups)
         source = self._objective.source(input, batch_size, eval_)
-        return Query(source, conditional_after, entry, groups)
+        return Query(source, conditional_after, entry, groups, covariates=leaves(input))
 
     def _like(
         self, input: Any, values: np.ndarray, numpy: bool | None, to_cpu: bool = False

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -314,6 +315,15 @@ def is_wide(inputs: Inputs, n_events: int) -> bool:
     Its outputs on the training rows then say too much of their outcomes to set a level by.
     """
     return is_matrix(inputs) and inputs[0].shape[1] >= max(n_events / 2, 30)
+
+
+def unseen(inputs: Inputs, held: Iterable[Batch] | None) -> list[Inputs]:
+    """Return rows of a table that the net has not memorised: `held` out, or with mixed columns."""
+    if held is not None:
+        return [batch.inputs for batch in islice(held, 64)]
+    (x,) = inputs
+    rows = torch.randint(len(x), (500, x.shape[1]), generator=torch.Generator().manual_seed(0))
+    return [(x.gather(0, rows.to(x.device)),)]
 
 
 def as_pair(data: Any, what: str, advice: str = "") -> tuple[Any, Any]:
