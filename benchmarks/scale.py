@@ -20,6 +20,7 @@ from simulated import kkbox_like
 from torch import nn
 
 from pycox_dha import DHA, DHASurvivalAnalysis, Target
+from pycox_dha._data.outcome import Outcome
 from pycox_dha._maths.concordance import harrell
 from pycox_dha.nets import TwoTowerNet
 
@@ -30,7 +31,7 @@ def fit_and_predict(n_rows: int) -> dict[str, float]:
     model, fitting = timed(DHASurvivalAnalysis(random_state=0).fit, X, (durations, events))
     _, predicting = timed(model.predict_survival_function, X, [30, 180, 365], True)
     X, durations, events, risk = kkbox_like(100_000, seed=1)
-    true = harrell(Target(durations, events), risk)
+    true = harrell(Outcome(durations, events), risk)
     return {
         "fit": fitting,
         "predict": predicting,

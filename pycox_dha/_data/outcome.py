@@ -237,8 +237,8 @@ def subject_codes(groups: ArrayLike, outcome: Outcome) -> np.ndarray:
             raise ValueError(
                 f"Subject {listed([ids[codes[a]]])} has overlapping intervals, "
                 f"({starts[a]:g}, {stops[a]:g}] and ({starts[b]:g}, {stops[b]:g}]. "
-                "Start each row at or after the end of the one before. Give each copy of a subject, "
-                "as from a bootstrap, an id of its own."
+                "Start each row at or after the end of the one before. Give each copy of a "
+                "subject, as from a bootstrap, an id of its own."
             )
     return codes
 
@@ -259,7 +259,7 @@ def _fields(y: object) -> dict[str, Any]:
     if isinstance(y, pd.DataFrame | Mapping):
         columns = _BOUNDS if "lower" in y or "upper" in y else _TIMES
         if columns is _TIMES and "duration" not in y and "event" not in y:
-            raise ValueError("Column 'duration' is missing from y, and so are 'lower' and 'upper'.")
+            raise ValueError("y has no 'duration' and 'event', nor 'lower' and 'upper'.")
         select_columns(
             y if isinstance(y, pd.DataFrame) else pd.DataFrame(columns=[*y]), [*columns][:2]
         )
