@@ -7,7 +7,10 @@ import numpy as np
 from pycox_dha._curves.query import Source
 from pycox_dha._maths.breslow import Baseline
 
-_CHUNK_VALUES = 2**18
+# Curves are an outer product, which is cheapest in one piece. Areas take several passes, so they
+# are summed in pieces that stay in the cache.
+_CURVE_VALUES = 2**25
+_AREA_VALUES = 2**18
 
 
 class StepCurves:
@@ -45,20 +48,20 @@ class StepCurves:
         edges = np.concatenate([[0], self.baseline.times[jumps], [np.inf]])
         levels = np.append(0, self.baseline.cumulative[jumps])
         start, area = np.zeros((1, 1)) if start is None else start, np.empty(len(self.risk))
-        for rows in _slices(len(area), len(levels)):
+        for rows in _slices(len(area), len(levels), _AREA_VALUES):
             low, high = (t.T[rows] if t.size > 1 else t for t in (start, end))
             hazard = np.maximum(levels - self.baseline.spent(low), 0)
             with np.errstate(over="ignore"):
-                survival = np.exp(-self.risk[rows, None] * hazard)
-            area[rows] = np.vecdot(survival, np.diff(edges.clip(low, high)))
+                logs = -self.risk[rows, None] * hazard
+            area[rows] = np.vecdot(np.exp(logs, out=logs), np.diff(edges.clip(low, high)))
         return area[None]
 
 
 def step_chunks(
     baseline: Baseline, scores: np.ndarray, row_size: int
 ) -> Iterator[tuple[slice, StepCurves]]:
-    """Yield the curves of `scores`, shape (n,), as many rows at a time as stay in the cache."""
-    for rows in _slices(len(scores), row_size):
+    """Yield the curves of `scores`, shape (n,), for rows that take `row_size` values each."""
+    for rows in _slices(len(scores), row_size, _CURVE_VALUES):
         yield rows, StepCurves(baseline, scores[rows])
 
 
@@ -69,6 +72,6 @@ def step_source(
     return Source(lambda row_size: step_chunks(baseline, scores, row_size), len(scores), times)
 
 
-def _slices(n_rows: int, row_size: int) -> Iterator[slice]:
-    size = 1 + _CHUNK_VALUES // max(row_size, 1)
+def _slices(n_rows: int, row_size: int, n_values: int) -> Iterator[slice]:
+    size = 1 + n_values // max(row_size, 1)
     return (slice(start, start + size) for start in range(0, max(n_rows, 1), size))
