@@ -240,6 +240,11 @@ def test_mgus2_follows_aalen_johansen(r_survival):
             ValueError,
             "'days' of X equals the durations",
         ),
+        (
+            lambda e: e.fit(X.assign(died=np.where(EVENTS, DURATIONS, np.nan)), Y),
+            ValueError,
+            "'died' of X equals the durations",
+        ),
         (lambda e: e.fit(X.assign(dead=EVENTS), Y), ValueError, "'dead' of X equals the events"),
         (lambda e: e.fit(X, DURATIONS), TypeError, "structured array"),
         (lambda e: e.fit(X, Y[:-1]), ValueError, "399 rows"),

@@ -262,3 +262,12 @@ def changed(column, value):
 def test_bad_bounds_name_their_row(fit, y, message):
     with pytest.raises(ValueError, match=message):
         fit(X, y)
+
+
+@pytest.mark.parametrize("no_event", [np.inf, np.nan, 9999])
+def test_an_upper_bound_left_among_the_covariates_is_refused(no_event):
+    rng = np.random.default_rng(0)
+    y = bounds(rng.exponential(4, 200), rng.uniform(0.5, 2, (200, 3)).cumsum(axis=1))
+    X = pd.DataFrame({"age": rng.normal(size=200), "found": y["upper"].replace(np.inf, no_event)})
+    with pytest.raises(ValueError, match="'found' of X equals the upper bounds"):
+        DHASurvivalAnalysis().fit(X, y)

@@ -325,7 +325,8 @@ def _event_codes(events: np.ndarray, name: str, n_causes: int | None) -> np.ndar
         events != np.floor(events),
         events,
         f"{name} is not a whole number",
-        "Code censoring as 0 and an event as 1, and check that durations come before events.",
+        "Code censoring as 0 and an event as 1, and check that durations come before events. "
+        "Bounds go in a table with the columns 'lower' and 'upper'.",
     )
     if n_causes is not None and events.max() > n_causes:
         raise ValueError(

@@ -369,17 +369,21 @@ def _date_message(name: Hashable) -> str:
 
 
 def refuse_outcome_columns(frame: pd.DataFrame, outcome: Outcome) -> None:
-    """Refuse a table from which the outcome was not dropped."""
-    if len(frame) < 50:  # in so few rows a covariate can match by chance
+    """Refuse a table from which the outcome was not dropped, also if gaps stand for no event."""
+    least, is_event = 50, outcome.events > 0  # in fewer rows a covariate can match by chance
+    if len(frame) < least:
         return
     bounds = {} if outcome.upper is None else {"upper bounds": outcome.upper}
+    first = int(is_event.argmax())
     for what, values in {
         "durations": outcome.durations,
         "events": outcome.events,
         **bounds,
     }.items():
-        varied = len(values) - np.count_nonzero(values == values[0]) >= 5
-        matches = (frame.iloc[:1] == values[0]).to_numpy(bool, na_value=False)
+        matches = (frame.iloc[first : first + 1] == values[first]).to_numpy(bool, na_value=False)
         for name, column in frame.iloc[:, np.flatnonzero(matches)].items():
-            if varied and not column.hasnans and np.array_equal(column, values):
+            known = column.notna().to_numpy() & np.isfinite(values)
+            enough = known.sum() >= least or np.array_equal(known, is_event)
+            varied = np.count_nonzero(values[known] != values[first]) >= 5
+            if enough and varied and np.array_equal(column[known], values[known]):
                 raise ValueError(f"Column {name!r} of X equals the {what} in y. Drop it from X.")
