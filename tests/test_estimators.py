@@ -286,9 +286,10 @@ class CheckedCox(OnNumbers, HarmonicCoxSurvivalAnalysis):
 
 
 def not_applicable(estimator):
-    repeats = "a row repeated is a tie, or a row in another fold, which a weight of 2 is not"
-    reasons = {"check_sample_weight_equivalence_on_dense_data": repeats}
-    return reasons
+    if isinstance(estimator, CheckedDHA):
+        return {}
+    repeats = "a row repeated is a tie, which a weight of 2 is not"
+    return {"check_sample_weight_equivalence_on_dense_data": repeats}
 
 
 @estimator_checks.parametrize_with_checks(
