@@ -232,10 +232,8 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
         # Each curve gets the model's own times that its row has still to pass.
         check_aligned(X, after)
         matrix = self._matrix(X)
-        starts, curves = (
-            per_row(after, len(matrix), "conditional_after"),
-            np.empty(len(matrix), "O"),
-        )
+        starts = per_row(after, len(matrix), "conditional_after")
+        curves = np.empty(len(matrix), object)
         for start, rows in pd.Series(starts).groupby(starts).indices.items():
             query = Query(self._source(matrix[rows]), start, entry, groups)
             grid = query.times(None)

@@ -112,11 +112,12 @@ class CoxObjective(Objective):
         harmonic = self.settle_gamma(inputs, log_risk, weights[is_event], n_events, final)
         # Reweighting suits a score's scale to the low risks, and large ties shrink it.
         grouped = HazardSteps(RiskSets(outcome), scores, weights).is_grouped
-        if (harmonic.power or grouped) and not is_wide(inputs, n_events):
+        wide = is_wide(inputs, n_events)
+        if (harmonic.power or grouped) and not wide:
             baseline = Baseline.calibrated(outcome, scores)
         else:
             baseline = Baseline.fit(outcome, scores, outcome.weights)
-        criterion, wide = self.unweighted(), is_wide(inputs, n_events)
+        criterion = self.unweighted()
 
         def loss_of(output: Output, batch: Batch) -> Callable[[float], Tensor]:
             _, events, weights, order = batch.labels

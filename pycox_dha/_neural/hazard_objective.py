@@ -71,9 +71,8 @@ class HazardObjective(Objective):
         self.n_causes, self.kind, self.net_takes_time = n_causes, kind, net_takes_time
         self.head: Head | None = None
         self.calibration: Calibration | None = None
-        self.n_slices = (
-            0  # of an event's interval, enough for the widest yet; 0 while there is none
-        )
+        # Of an event's interval: enough for the widest yet, and 0 while there is none.
+        self.n_slices = 0
         self._module: HazardModule | None = None
         self._scale: TimeScale | None = None
         self._constants: dict[Any, list[Tensor]] = {}

@@ -22,8 +22,8 @@ from pycox_dha._neural.cox_objective import CoxObjective
 from pycox_dha._pycox import pycox
 from pycox_dha._pycox.callbacks import PrivateMethods
 from pycox_dha._pycox.model import Device, NeuralModel
-from pycox_dha._pycox.predictions import Values
-from pycox_dha._torch.inputs import InputSpec, leaves, row_labels
+from pycox_dha._pycox.predictions import Values, curve_frame
+from pycox_dha._torch.inputs import InputSpec, leaves
 from pycox_dha._training.ranks import Ranks
 from pycox_dha.losses import HarmonicCoxPHLoss
 
@@ -221,9 +221,7 @@ class HarmonicCoxPH(PrivateMethods, NeuralModel, pycox.models.CoxPH):
         baseline = None if steps is None else _from_steps(steps)
         source = self._objective.source(input, batch_size, eval_, baseline)
         query = Query(source, conditional_after, entry, groups, covariates=leaves(input))
-        index = pd.Index(query.times(times, max_duration), name="duration")
-        columns = row_labels(input) if query.paths is None else query.paths.subjects
-        return pd.DataFrame(ask(query, index.to_numpy()).T, index, columns, copy=False)
+        return curve_frame(query, partial(ask, query), input, times, max_duration)
 
 
 def _steps(baseline: Baseline) -> pd.Series:

@@ -19,8 +19,8 @@ from pycox_dha._neural.hazard_objective import HazardObjective
 from pycox_dha._pycox.callbacks import PrivateMethods
 from pycox_dha._pycox.leftovers import NO_LABEL_TRANSFORM, check_not_binned, refusal
 from pycox_dha._pycox.model import Device, NeuralModel
-from pycox_dha._pycox.predictions import Values
-from pycox_dha._torch.inputs import known_rows, leaves, row_labels
+from pycox_dha._pycox.predictions import Values, curve_frame
+from pycox_dha._torch.inputs import known_rows, leaves
 from pycox_dha._torch.modes import seeded
 from pycox_dha.losses import DHALoss
 
@@ -152,10 +152,8 @@ class DHA(PrivateMethods, NeuralModel):
     ) -> pd.DataFrame:
         """Return survival as a time x subject DataFrame. See `predict_surv`."""
         query = self._query(input, conditional_after, entry, groups, batch_size, eval_)
-        index = pd.Index(query.times(times, max_duration), name="duration")
-        values = self._survival(query, input, index.to_numpy(), n_time_samples, batch_size)
-        columns = row_labels(input) if query.paths is None else query.paths.subjects
-        return pd.DataFrame(values.T, index, columns, copy=False)
+        ask = partial(self._survival, query, input, n_draws=n_time_samples, size=batch_size)
+        return curve_frame(query, ask, input, times, max_duration)
 
     def predict_surv(
         self,

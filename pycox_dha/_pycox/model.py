@@ -62,10 +62,8 @@ class NeuralModel(Predictions, pycox.models.base.SurvBase):
             raise TypeError(
                 "The model applies that loss itself. `loss` is for adding your own to it."
             )
-        self.random_state, self.loss = (
-            random_state,
-            self._objective.criterion if loss is None else loss,
-        )
+        self.random_state = random_state
+        self.loss = self._objective.criterion if loss is None else loss
         self._objective.move(default_device() if device is None else torch.device(device))
         self.optimizer = optimizer
         self.metrics = named_metrics(self, None)
@@ -366,10 +364,8 @@ class NeuralModel(Predictions, pycox.models.base.SurvBase):
         it on whole.
         """
         objective, session = self._objective, self._session
-        batch, running = (
-            as_batch(data, objective),
-            session and session.validating and session.running,
-        )
+        batch = as_batch(data, objective)
+        running = session and session.validating and session.running
         modules = running.modules if running else [objective.module]
         outputs = [objective.output(module, batch) for module in modules]
         with full_precision(batch.labels.events.device):

@@ -1,14 +1,16 @@
 """The predictions that `DHA` and `HarmonicCoxPH` share."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from pycox_dha._curves.query import Query
-from pycox_dha._torch.inputs import leaves, wants_numpy
+from pycox_dha._torch.inputs import leaves, row_labels, wants_numpy
 
 Values = np.ndarray | Tensor
 
@@ -122,3 +124,17 @@ class Predictions:
             return values
         device = self._objective.device  # of which Apple's has no double precision
         return torch.from_numpy(values).to("cpu" if to_cpu or device.type == "mps" else device)
+
+
+def curve_frame(
+    query: Query,
+    ask: Callable[[np.ndarray], np.ndarray],
+    input: Any,
+    times: ArrayLike | None,
+    max_duration: float | None,
+) -> pd.DataFrame:
+    """Return ``ask(times)``, of shape (subjects, times), as pycox's time x subject DataFrame."""
+    index = pd.Index(query.times(times, max_duration), name="duration")
+    values = ask(index.to_numpy())
+    columns = row_labels(input) if query.paths is None else query.paths.subjects
+    return pd.DataFrame(values.T, index, columns, copy=False)
