@@ -5,8 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from lifelines import KaplanMeierFitter
 
+from pycox_dha._curves.hazards import HazardCurves
 from pycox_dha._data.outcome import as_outcome
 from pycox_dha._maths.time_scale import _PACE, TimeScale
+from pycox_dha._storage.codec import decode, encode
 
 
 def fitted(*fields):
@@ -69,3 +71,59 @@ def test_a_constant_hazard_seldom_gets_a_bump(n):
         scale = fitted(*simulate.censor(rng, rng.exponential(1, n), 3))
         worst.append(np.abs(np.log(scale.speed(np.linspace(0, 2.5, 2000)) / _PACE)).max())
     assert np.quantile(worst, 0.85) < 0.4
+
+
+def daily(n, period, days, seed=0, spike=0.05):
+    """A hazard of 0.002 a day, and `spike` on every `period`-th day."""
+    rng, rates = np.random.default_rng(seed), np.full(days, 0.002)
+    rates[period - 1 :: period] = spike
+    day = 1 + np.searchsorted(rates.cumsum(), rng.exponential(size=n))
+    return fitted(np.minimum(day, days), day <= days)
+
+
+@pytest.mark.parametrize("shape", [0.5, 2, 5])
+def test_a_weibull_hazard_has_no_kinks(shape):
+    scale = fitted(np.random.default_rng(0).weibull(shape, 2000), np.ones(2000))
+    times = np.geomspace(0.02, 3, 2000) ** (1 / shape)
+    error = np.log(scale.speed(times) / (_PACE * shape * times ** (shape - 1)))
+    assert not scale.jumps.size
+    assert np.abs(error).max() < 0.1
+    assert np.abs(np.diff(error)).sum() < 0.6  # a staircase would go up and down
+
+
+def test_a_step_is_found_where_it_is():
+    spent = np.random.default_rng(0).exponential(size=5000)
+    scale = fitted(np.where(spent < 0.3, spent, 0.3 + (spent - 0.3) / 3), np.ones(5000))
+    np.testing.assert_allclose(scale.time(scale.jumps), [0.3], atol=0.005)
+    np.testing.assert_allclose(scale.speed(np.array([0.29, 0.31])) / _PACE, [1, 3], rtol=0.1)
+
+
+def test_small_spikes_in_daily_records_each_have_two_jumps():
+    scale, renewals = daily(20_000, 30, 400, spike=0.008), np.arange(30.0, 400, 30)
+    expected = np.sort(np.r_[renewals - 1, renewals])
+    np.testing.assert_allclose(scale.time(scale.jumps), expected, atol=1e-3)
+    np.testing.assert_allclose(scale.speed(renewals) / _PACE, 0.008, rtol=0.3)
+    np.testing.assert_allclose(scale.speed(renewals - 1) / _PACE, 0.002, rtol=0.1)
+
+
+def test_only_the_main_jumps_are_listed():
+    scale = daily(20_000, 7, 300)
+    assert len(scale.jumps) == 48
+    assert scale.speed(np.array([294.0])) > 10 * scale.speed(np.array([293.0]))
+
+
+def test_a_few_whole_number_times_follow_kaplan_meier():
+    times = np.random.default_rng(0).choice(6, 400, p=[0.2, 0.1, 0.25, 0.1, 0.15, 0.2]) + 1
+    km = KaplanMeierFitter().fit(times, times < 6).predict([1, 2, 3, 4, 5])
+    np.testing.assert_allclose(survival(fitted(times, times < 6), km.index), km, atol=1e-6)
+
+
+def test_a_time_on_a_jump_belongs_to_the_stretch_that_ends_there():
+    arrays, own = {}, daily(5000, 30, 100).with_nodes(np.array([1.0, 5.0]))
+    scale = decode(encode(own, arrays), arrays)
+    assert len(scale.nodes) == 4 + 2 * 6
+    assert (np.diff(scale.net_time(scale.nodes.astype(np.float32))) > 0).all()
+    rates = 1.0 + np.searchsorted(scale.jumps, scale.nodes)[:, None, None]
+    times = np.array([[29], [29.5], [30], [30.5]])
+    hazard = HazardCurves(scale, rates).hazard(times)[..., 0]
+    np.testing.assert_allclose(hazard / scale.speed(times), [[1], [2], [2], [3]])

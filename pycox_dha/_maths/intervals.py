@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from pycox_dha._data.outcome import Outcome
+from pycox_dha._maths.smooth_rates import TILT, bend_basis
 
 _MOST_ROWS = 10_000
-_TILT = 0.02  # precision of the log hazard's slope in log time, which one visit leaves open
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -82,8 +82,8 @@ def _cumulative_hazard(outcome: Outcome, rows: np.ndarray) -> tuple[np.ndarray, 
     events = np.bincount(np.searchsorted(knots[1:-1], outcome.durations), exact, len(exposure))
     at = np.log(knots[1:] + knots[:-1] - 2 * origin + (end - origin) / 50)
     slopes = np.diff(np.eye(len(at)), axis=0) / np.diff(at)[:, None]
-    bends = np.diff(slopes, axis=0) / np.sqrt(at[2:] - at[:-2])[:, None]
-    rough, tilt = bends.T @ bends, _TILT * slopes.T @ (np.diff(at)[:, None] * slopes)
+    bends = np.linalg.inv(bend_basis(at))[2:]
+    rough, tilt = bends.T @ bends, TILT * slopes.T @ (np.diff(at)[:, None] * slopes)
 
     def loss(logs: np.ndarray) -> float:
         chances = np.log(-np.expm1(-(inside @ np.exp(logs))))

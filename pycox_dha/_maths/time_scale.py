@@ -1,25 +1,24 @@
 """The clock that DHA runs on: by default, a smooth fit to the marginal cumulative hazard."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy.interpolate import CubicHermiteSpline, PchipInterpolator
-from scipy.special import xlogy
+from scipy.interpolate import PPoly
 
 from pycox_dha._data.outcome import Outcome
+from pycox_dha._maths.cohort import Cohort
+from pycox_dha._maths.cohort_hazard import constant_hazard, fit_hazard
 from pycox_dha._maths.intervals import with_exact_times
-from pycox_dha._maths.risk_sets import RiskSets
 
 KINDS = ("marginal", "linear")
 
 # The marginal clock runs this many times faster than the cumulative hazard. The softplus then
 # works where it is close to exp, so that risk factors multiply, and turns linear only far above.
 _PACE = 30.0
-_CANDIDATES = 32  # knots at event quantiles, and as many evenly spaced
-_KNOT_DEVIANCE = 12.0  # what a knot must add to twice the log-likelihood to be kept
-_MIN_EVENTS = 10  # what a stretch needs to have a higher hazard than its neighbour
+_MOST_JUMPS = 48
+_GAP = 2e-6  # in the net's time, between the nodes of a jump: eight steps of single precision
 _INDEX_SIZE = 512
 
 
@@ -37,6 +36,15 @@ class TimeScale:
         The fraction that stands for a duration recorded as 0.
     knots, levels : shape (k,)
         The clock reads `levels` at `knots`, and is a monotone cubic between them.
+    slopes : shape (2, k - 1)
+        Its slope at the start and at the end of each cell between knots.
+    jumps : shape (j,)
+        The readings at which the cohort's hazard jumps, so that a subject's may: the 48 that
+        matter most. They cut the clock into stretches, each of which includes its end.
+    turns
+        The few readings at which an integral over time must be cut, as the speed has changed.
+    grid
+        The `nodes`, less those that the jumps add.
     ties : shape (2, m)
         Start and end of each recording interval whose end many events share.
     median
@@ -57,6 +65,10 @@ class TimeScale:
     earliest: float
     knots: np.ndarray
     levels: np.ndarray
+    slopes: np.ndarray
+    jumps: np.ndarray
+    turns: np.ndarray
+    grid: np.ndarray
     ties: np.ndarray
     median: float
     rate: float
@@ -79,22 +91,22 @@ class TimeScale:
             t[t > origin].min(initial=follow_up) for t in (outcome.durations, outcome.exits)
         )
         earliest = float(np.float32(_fraction(shortest, origin, follow_up) / 2))
-        ties, deviance = None, _KNOT_DEVIANCE
+        ties, noise = None, 1.0
         if outcome.upper is not None:
             # Times that stand in for intervals come from a smooth fit, with no chance clusters.
-            deviance *= max(1 - outcome.is_interval.sum() / np.count_nonzero(outcome.events), 0.04)
+            noise = max(1 - outcome.is_interval.sum() / np.count_nonzero(outcome.events), 0.04)
             earliest = float(np.float32(earliest / 500))  # events at 0 were there from the start
             outcome, ties = with_exact_times(outcome, origin + earliest * (follow_up - origin))
             ties = _fraction(ties, origin, follow_up)
         stops = _fraction(outcome.durations, origin, follow_up)
         stops[stops == 0] = earliest
         starts = None if outcome.entry is None else _fraction(outcome.entry, origin, follow_up)
-        marginal = _Marginal(Outcome(stops, outcome.events, starts, weights), ties)
-        if kind == "marginal":
-            knots, levels = marginal.cumulative_hazard(deviance)
-            levels = _PACE * levels
-        else:
-            knots, levels = np.array([0.0, 1.0]), np.array([0.0, marginal.rate])
+        cohort = Cohort(Outcome(stops, outcome.events, starts, weights), ties)
+        pace = _PACE if kind == "marginal" else 1
+        hazard = fit_hazard(cohort, noise) if kind == "marginal" else constant_hazard(cohort)
+        knots = hazard.knots
+        levels = pace * np.append(0, np.cumsum(hazard.rates * np.diff(knots)))
+        median = float(np.interp(cohort.quantiles(0.5), knots, levels))
         counts = np.bincount(outcome.events, weights, n_causes + 1)[1:] + 0.01
         return cls(
             kind,
@@ -103,31 +115,45 @@ class TimeScale:
             earliest,
             knots,
             levels,
-            marginal.ties,
-            float(np.interp(marginal.quantiles(0.5), knots, levels)),
-            marginal.rate / (follow_up - origin),
+            pace * hazard.ends,
+            _main_jumps(levels, hazard.gains, median),
+            levels[hazard.turns],
+            _even_grid(kind, levels[-1], median),
+            cohort.ties,
+            median,
+            cohort.rate / (follow_up - origin),
             counts / counts.sum(),
             _default_index(outcome, origin, follow_up),
-            _tail(knots, levels, marginal.ties),
+            _tail(knots, levels, cohort.ties),
         )
+
+    def with_nodes(self, readings: np.ndarray) -> "TimeScale":
+        """Return the same clock, with these `nodes` besides its ends and those of its jumps."""
+        end = self.levels[-1]
+        return replace(self, grid=np.union1d(np.clip(readings, 0, end), [0, end]))
 
     def clock(self, times: np.ndarray) -> np.ndarray:
         """Return the clock at `times`. It stands still before `origin`."""
         return self._clock(_fraction(times, self.origin, self.follow_up))
 
     def speed(self, times: np.ndarray) -> np.ndarray:
-        """Return the derivative of the clock, always positive."""
+        """Return the derivative of the clock, always positive, and from the left at a jump."""
         fraction = _fraction(times, self.origin, self.follow_up)
-        speed = self._spline(np.minimum(fraction, 1), 1) / (self.follow_up - self.origin)
+        before = np.minimum(fraction, 1) * (1 - 2**-52)
+        speed = self._spline(before, 1) / (self.follow_up - self.origin)
         return speed if self.tail == 1 else np.where(fraction > 1, self.tail * speed, speed)
 
     def time(self, clock: np.ndarray) -> np.ndarray:
         """Invert `clock` within the follow-up."""
         fraction = np.interp(clock, self.levels, self.knots)
-        segment = np.searchsorted(self.levels, clock).clip(1, len(self.knots) - 1)
-        for _ in range(8):
-            fraction -= (self._spline(fraction) - clock) / self._spline(fraction, 1)
-            fraction = fraction.clip(self.knots[segment - 1], self.knots[segment])
+        cell = np.searchsorted(self.levels, clock).clip(1, len(self.knots) - 1)
+        low, high = self.knots[cell - 1], self.knots[cell]
+        for _ in range(40):  # about 4, unless the clock nearly stops
+            slope = self._spline(np.minimum(fraction, high * (1 - 2**-52)), 1)
+            before = fraction
+            fraction = (fraction - (self._spline(fraction) - clock) / slope).clip(low, high)
+            if not (np.abs(fraction - before) > 1e-9 * (high - low) + 1e-15).any():
+                break
         return self.origin + fraction * (self.follow_up - self.origin)
 
     def intervals(self, outcome: Outcome) -> tuple[np.ndarray, np.ndarray]:
@@ -180,30 +206,51 @@ class TimeScale:
 
     @cached_property
     def nodes(self) -> np.ndarray:
-        """The clock readings at which predictions evaluate the net, evenly spaced to the net."""
-        end = self.levels[-1]
-        if self.kind == "linear":
-            return np.linspace(0, end, 513)
-        squashed = np.linspace(0, end / (end + self.median), 49)
-        return np.append(self.median * squashed[:-1] / (1 - squashed[:-1]), end)
+        """The clock readings at which predictions evaluate the net.
+
+        Each jump has a pair: its own reading, which ends a stretch, and one just after.
+        """
+        return np.unique(np.concatenate([self.grid, self.jumps, _after(self.jumps, self.median)]))
 
     @cached_property
     def breaks(self) -> np.ndarray:
-        """Times from 0 to `follow_up` between which every predicted curve is smooth."""
-        return np.unique(np.append(0, self.time(np.append(self.nodes, self.levels))))
+        """Times from 0 to `follow_up` between which every predicted curve is nearly a cubic."""
+        grid = max(self.grid, _even_grid(self.kind, self.levels[-1], self.median), key=len)
+        return np.unique(np.append(0, self.time(np.append(grid, self.turns))))
 
     @cached_property
-    def _spline(self) -> CubicHermiteSpline:
-        secants = np.diff(self.levels) / np.diff(self.knots)
-        slopes = PchipInterpolator(self.knots, self.levels)(self.knots, 1)
-        # With these end slopes and this cap, the derivative stays above a third of the secant's.
-        slopes[1:-1] = np.minimum(slopes[1:-1], 2 * np.minimum(secants[:-1], secants[1:]))
-        slopes[[0, -1]] = secants[[0, -1]]
-        return CubicHermiteSpline(self.knots, self.levels, slopes)
+    def _spline(self) -> PPoly:
+        widths, (first, last) = np.diff(self.knots), self.slopes
+        secants = np.diff(self.levels) / widths
+        excess = (first + last - 2 * secants) / widths
+        terms = [excess / widths, (secants - first) / widths - excess, first, self.levels[:-1]]
+        return PPoly(np.stack(terms), self.knots)
 
     def _clock(self, fraction: np.ndarray) -> np.ndarray:
         within = np.minimum(fraction, 1)
         return self._spline(within) + (fraction - within) * (self.tail * self._spline(1.0, 1))
+
+
+def _even_grid(kind: str, end: float, median: float) -> np.ndarray:
+    """Return clock readings from 0 to `end` that are evenly spaced to the net."""
+    if kind == "linear":
+        return np.linspace(0, end, 513)
+    squashed = np.linspace(0, end / (end + median), 49)
+    return np.append(median * squashed[:-1] / (1 - squashed[:-1]), end)
+
+
+def _after(clock: np.ndarray, median: float) -> np.ndarray:
+    """Return the readings that come `_GAP` later in the net's time."""
+    return clock + _GAP * (clock + median) ** 2 / (5 * median)
+
+
+def _main_jumps(levels: np.ndarray, gains: np.ndarray, median: float) -> np.ndarray:
+    """Return the `levels` with the largest `gains`, which keeps both of a spike's or neither."""
+    least = np.sort(gains)[-_MOST_JUMPS - 1] if len(gains) > _MOST_JUMPS else 0
+    jumps = levels[gains > least]
+    # A stretch too short for its two nodes holds no hazard to speak of, and joins the next.
+    jumps = jumps[jumps > _after(_after(np.append(0, jumps)[:-1], median), median)]
+    return jumps[_after(_after(jumps, median), median) < levels[-1]]
 
 
 def _fraction(times: np.ndarray, origin: float, follow_up: float) -> np.ndarray:
@@ -237,86 +284,3 @@ def _default_index(outcome: Outcome, origin: float, follow_up: float) -> np.ndar
     first = observed[observed > origin].min(initial=follow_up) - origin
     early = origin + first * 4.0 ** -np.arange(1, 6)
     return np.unique(np.r_[0, early, observed, np.linspace(origin, follow_up, 65)])
-
-
-class _Marginal:
-    """Events and exposure of the whole cohort, on time scaled to (0, 1].
-
-    `ties` are the recording intervals, if their events have been placed inside them already.
-    """
-
-    def __init__(self, outcome: Outcome, ties: np.ndarray | None = None) -> None:
-        risk_sets = RiskSets(outcome)
-        self.times = risk_sets.times
-        self.events = risk_sets.events(outcome.weights_or_one)
-        at_risk = risk_sets.at_risk(outcome.weights_or_one)
-        jumps = np.log1p(self.events / np.maximum(at_risk - self.events, 0.5))  # of -log KM
-        tied = (risk_sets.events(np.ones(len(outcome))) > 1) & (jumps > jumps.sum() / 1000)
-        tied &= ties is None
-        starts, ends = np.append(0, self.times[:-1])[tied], self.times[tied]
-        self.ties = np.stack([starts, ends]) if ties is None else ties
-        # Tied events leave, on average, this far before the end of their recording interval.
-        # With that much less exposure, events over exposure equals the jump in -log KM.
-        self._unexposed = np.zeros_like(self.times)
-        share = 1 - 1 / jumps[tied] + 1 / np.expm1(jumps[tied])
-        self._unexposed[tied] = self.events[tied] * (ends - starts) * share
-        self._outcome = outcome
-        self.rate = float(self.events.sum() / self._totals(np.array([0.0, 1.0]))[1][0])
-
-    def quantiles(self, q: Any) -> np.ndarray:
-        """Return the event times at the quantiles `q`."""
-        running = self.events.cumsum()
-        return self.times[np.searchsorted(running, q * running[-1] * (1 - 1e-12))]
-
-    def cumulative_hazard(self, deviance: float) -> tuple[np.ndarray, np.ndarray]:
-        """Return knots that each add `deviance`, and a piecewise-exponential fit at them."""
-        passed = np.append(0, self.events.cumsum())[np.searchsorted(self.times, self.ties, "right")]
-        heavy = passed[1] - passed[0] >= max(self.events.sum() / 50, _MIN_EVENTS) * (1 - 1e-9)
-        fixed = np.append(self.ties[:, heavy], [0, 1])
-        even = np.arange(1, _CANDIDATES) / _CANDIDATES
-        tails = 0.5 ** np.arange(6, 10)
-        # Knots are observed times, so that none splits a recording interval.
-        spaced = self.times[np.searchsorted(self.times[:-1], even)]
-        knots = np.unique(np.r_[fixed, spaced, self.quantiles(np.r_[tails, even, 1 - tails])])
-        events, exposure = self._totals(knots)
-        removable = ~np.isin(knots[1:-1], fixed)
-        while removable.any():
-            fit = xlogy(events, events / exposure)
-            pair_events, pair_exposure = events[:-1] + events[1:], exposure[:-1] + exposure[1:]
-            gain = 2 * (fit[:-1] + fit[1:] - xlogy(pair_events, pair_events / pair_exposure))
-            # A few events close together are chance, however narrow their stretch.
-            riskier = np.where(np.diff(events / exposure) > 0, events[1:], events[:-1])
-            gain = np.where(riskier < _MIN_EVENTS, deviance * gain / (1 + np.abs(gain)), gain)
-            weakest = np.where(removable, gain, np.inf).argmin()
-            if gain[weakest] > deviance:
-                break
-            events[weakest + 1], exposure[weakest + 1] = (
-                pair_events[weakest],
-                pair_exposure[weakest],
-            )
-            events, exposure, removable = (
-                np.delete(a, weakest) for a in (events, exposure, removable)
-            )
-            knots = np.delete(knots, weakest + 1)
-        # A stretch without events is given half of one, to keep the hazard positive.
-        rates = np.where(events > 0, events / exposure, 0.5 / (exposure + 0.5 / self.rate))
-        return knots, np.append(0, np.cumsum(rates * np.diff(knots)))
-
-    def _totals(self, knots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the events and the exposure between consecutive knots."""
-        stops, starts, weights = self._outcome.durations, self._outcome.entry, self._outcome.weights
-        size = len(knots) - 1
-
-        def segment(times: np.ndarray) -> np.ndarray:
-            return np.searchsorted(knots[1:-1], times)
-
-        def exposure_until(times: np.ndarray) -> np.ndarray:
-            where = segment(times)
-            leaving = np.bincount(where, weights, size)
-            partial = np.bincount(where, weights * (times - knots[where]), size)
-            return partial + (leaving[::-1].cumsum()[::-1] - leaving) * np.diff(knots)
-
-        exposure = exposure_until(stops) - (0 if starts is None else exposure_until(starts))
-        exposure -= np.bincount(segment(self.times), self._unexposed, size)
-        events = np.bincount(segment(self.times), self.events, size)
-        return events, np.maximum(exposure, 1e-3 * np.diff(knots))

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from scipy.interpolate import PchipInterpolator
 
 from pycox_dha._storage.codec import decode, record
 from pycox_dha._storage.format_1_fitter import upgrade_fitter
@@ -35,9 +36,28 @@ def _neural(state: dict[str, Any]) -> dict[str, Any]:
     )
     learned["gamma"] = None
     if state["model"] == "DHA":
-        learned["scale"] = learned["time_scale"] and record("TimeScale", learned["time_scale"])
+        learned["scale"] = learned["time_scale"] and _time_scale(learned["time_scale"])
         own = {"by_time": learned["correction"], "knots": np.empty(0), "slopes": np.ones(1)}
         learned["calibration"] = None if own["by_time"] is None else record("Calibration", own)
     else:
         learned["baseline"] = learned["baseline"] and record("Baseline", learned["baseline"])
     return state | {"learned": learned}
+
+
+def _time_scale(state: dict[str, Any]) -> Any:
+    """Add what format 1 derived: its clock was a capped monotone cubic, with no jumps."""
+    knots, levels = state["knots"], state["levels"]
+    secants = np.diff(levels) / np.diff(knots)
+    slopes = PchipInterpolator(knots, levels)(knots, 1)
+    slopes[1:-1] = np.minimum(slopes[1:-1], 2 * np.minimum(secants[:-1], secants[1:]))
+    slopes[[0, -1]] = secants[[0, -1]]
+    end, median = levels[-1], state["median"]
+    squashed = np.linspace(0, end / (end + median), 49)[:-1]
+    grid = np.append(median * squashed / (1 - squashed), end)
+    derived = {
+        "slopes": np.stack([slopes[:-1], slopes[1:]]),
+        "jumps": np.empty(0),
+        "turns": levels,
+        "grid": np.linspace(0, end, 513) if state["kind"] == "linear" else grid,
+    }
+    return record("TimeScale", state | derived)
