@@ -24,7 +24,6 @@ from sksurv.nonparametric import cumulative_incidence_competing_risks
 from sksurv.util import Surv
 
 from pycox_dha import DHASurvivalAnalysis, HarmonicCoxFitter, HarmonicCoxSurvivalAnalysis
-from pycox_dha._neural import ensemble as _ensemble
 
 ARRAY, (DURATIONS, EVENTS) = simulate.exponential(400)
 Y = Surv.from_arrays(EVENTS, DURATIONS, "dead", "days")

@@ -4,14 +4,14 @@ import unicodedata
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 from scipy.special import bdtrc
 from sklearn.base import BaseEstimator, TransformerMixin
-from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.preprocessing import StandardScaler
 from sklearn.utils import check_array
 
 from pycox_dha._data.checks import NUMBER_KINDS, as_numbers, as_pandas, listed, select_columns, warn
@@ -19,7 +19,7 @@ from pycox_dha._data.outcome import Outcome
 
 _MEDIAN_ROWS = 200_000  # a longer table takes its medians from a sample of this many rows
 _BLOCK_VALUES = 2**18
-_MAX_LEVELS = 100
+_MAX_LEVELS, _MAX_CODED_LEVELS = 100, 24  # dummies for one column
 _MIN_LEVEL_ROWS = 5
 _MISSING, _RARE = "\0missing", "\0rare"
 _DATE_KINDS = ("datetime64", "datetime", "date", "time", "period")
@@ -32,6 +32,27 @@ _DATE_TEXT = (
 
 class UnfamiliarRowsWarning(UserWarning):
     """New rows hold levels or gaps that the training rows give no reason to expect."""
+
+
+class Layout(NamedTuple):
+    """The columns of an encoded matrix: numbers and their flags, dummies, and last level numbers.
+
+    Attributes
+    ----------
+    names
+        Of the table's columns.
+    owners : shape (p,)
+        The table's column behind each number, flag and dummy.
+    first_dummy
+    coded, n_levels : shape (c,)
+        The table's column behind each column of level numbers, and how many levels it has.
+    """
+
+    names: list[str]
+    owners: np.ndarray
+    first_dummy: int
+    coded: np.ndarray
+    n_levels: np.ndarray
 
 
 # Without scikit-learn's wrapper around `transform`, a warning points at the user's own line.
@@ -50,13 +71,19 @@ class TableEncoder(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):
         Whether to leave out each column's first level, as a linear model needs.
     dtype
         Of the matrix. The arithmetic is in double precision regardless.
+    codes
+        Whether to keep every level apart. A category with more levels than dummies then also has
+        a column of level numbers at the end of the matrix, with -1 for an unseen level.
     """
 
     n_rows_ = 100  # stands in for the training rows of an older file, which does not count them
 
-    def __init__(self, drop_first: bool = True, dtype: str = "float64") -> None:
+    def __init__(
+        self, drop_first: bool = True, dtype: str = "float64", codes: bool = False
+    ) -> None:
         self.drop_first = drop_first
         self.dtype = dtype
+        self.codes = codes
 
     def fit(self, X: object, y: object = None) -> Self:
         """Learn the encoding, refusing columns that would mislead."""
@@ -91,8 +118,9 @@ class TableEncoder(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):
             )
         median, factor = self.scaling_
         width = len(self.numeric_) + len(self.flagged_)
+        last = width + sum(c["rows"].shape[1] for c in self.levels_)
         matrix = np.empty(
-            (len(frame), width + sum(c["rows"].shape[1] for c in self.levels_)), self.dtype
+            (len(frame), last + sum("dummies" in c for c in self.levels_)), self.dtype
         )
         n_gaps = np.zeros(len(median), int)
         for rows, values in self._blocks(frame):
@@ -110,6 +138,8 @@ class TableEncoder(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):
         for column in self.levels_:
             dummies = column["rows"].astype(self.dtype, copy=False)
             level = self._levels_of(frame.iloc[:, column["position"]], column)
+            if "dummies" in column:
+                matrix[:, last], level, last = level, column["dummies"][level], last + 1
             matrix[:, width : width + dummies.shape[1]] = dummies[level]
             width += dummies.shape[1]
         return matrix
@@ -121,6 +151,18 @@ class TableEncoder(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):
         for column in self.levels_:
             names += [f"{self.columns_[column['position']]}={name}" for name in column["names"]]
         return np.array(names, dtype=object)
+
+    def layout(self) -> "Layout":
+        """Return which column of the table each column of the matrix comes from."""
+        dummies = [np.full(c["rows"].shape[1], c["position"]) for c in self.levels_]
+        coded = [c for c in self.levels_ if "dummies" in c]
+        return Layout(
+            [str(name) for name in self.columns_],
+            np.concatenate([self.numeric_, self.numeric_[self.flagged_], *dummies]),
+            len(self.numeric_) + len(self.flagged_),
+            np.array([c["position"] for c in coded], int),
+            np.array([len(c["known"]) for c in coded], int),
+        )
 
     def _state(self) -> dict[str, Any]:
         return dict(vars(self))
@@ -244,10 +286,15 @@ class TableEncoder(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):
         levels, position = np.unique(np.array(keys, dtype=object), return_inverse=True)
         codes = position[codes]
         counts = np.bincount(codes, minlength=len(levels))
-        _refuse_misleading_text(column, pd.Series(levels[(counts > 0) & (levels != _MISSING)]))
-        encoder = OneHotEncoder(min_frequency=_MIN_LEVEL_ROWS, max_categories=_MAX_LEVELS)
-        seen = encoder.fit(codes[:, None]).categories_[0]
-        dummy = encoder.transform(seen[:, None]).indices
+        seen = np.flatnonzero(counts)
+        named = pd.Series(levels[seen][levels[seen] != _MISSING])
+        _refuse_misleading_text(column, named, 0.95 if self.codes else 0.5)
+        # Rare levels, and those past the commonest, share the last dummy.
+        most = _MAX_CODED_LEVELS if self.codes else _MAX_LEVELS
+        shared = (counts[seen] < _MIN_LEVEL_ROWS) & (not self.codes or len(seen) > most)
+        if len(seen) > most:
+            shared[np.argsort(counts[seen], kind="stable")[: 1 - most]] = True
+        dummy = np.where(shared, np.count_nonzero(~shared), np.cumsum(~shared) - 1)
         names = np.full(dummy.max() + 1, _RARE, dtype=object)
         alone = np.bincount(dummy)[dummy] == 1
         names[dummy[alone]] = levels[seen[alone]]
@@ -255,8 +302,11 @@ class TableEncoder(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):
         rows = np.vstack([np.eye(len(shares)) - shares, np.zeros_like(shares)])
         # The second of two levels says all that the first does.
         first = int(len(shares) == 2 or (self.drop_first and len(shares) > 2))
-        return {
-            "known": dict(zip(levels[seen], dummy.tolist(), strict=True)),
+        coded = {"dummies": np.append(dummy, -1)} if self.codes and shared.any() else {}
+        return coded | {
+            "known": dict(
+                zip(levels[seen], range(len(seen)) if coded else dummy.tolist(), strict=True)
+            ),
             "rows": rows[:, first:],
             "n_alone": int(np.sum(counts[levels != _MISSING] == 1)),
             "gap_share": float(counts[levels == _MISSING].sum() / len(codes)),
@@ -305,6 +355,9 @@ def _keys(column: pd.Series) -> tuple[np.ndarray, list[str]]:
     """Return each row's position in a list of levels, written so that 1, 1.0 and "1" agree."""
     if isinstance(column.dtype, pd.CategoricalDtype):
         codes, levels = column.array.codes, column.dtype.categories
+        if len(levels) > len(codes):  # a few rows need not spell out thousands of levels
+            used = np.unique(codes[codes >= 0])
+            codes, levels = np.where(codes < 0, -1, np.searchsorted(used, codes)), levels[used]
     else:
         try:
             codes, levels = pd.factorize(column.to_numpy())
@@ -340,7 +393,8 @@ def _as_number(key: str) -> float | str:
     return key
 
 
-def _refuse_misleading_text(column: pd.Series, levels: pd.Series) -> None:
+def _refuse_misleading_text(column: pd.Series, levels: pd.Series, most: float) -> None:
+    """Refuse dates, numbers and, with over `most` levels a row, ids."""
     if levels.empty:
         return
     name, example = column.name, listed(levels[:3])
@@ -354,7 +408,7 @@ def _refuse_misleading_text(column: pd.Series, levels: pd.Series) -> None:
             f"Column {name!r} holds numbers as text, such as {example}. Convert it with "
             "`pd.to_numeric`, or with `.astype('category')` if they are codes. Drop an id."
         )
-    if len(levels) > max(10, column.count() / 2):
+    if len(levels) > max(10, most * column.count()):
         raise ValueError(
             f"Column {name!r} has {len(levels)} different values in {column.count()} rows, such as "
             f"{example}, so it looks like an id or free text. Drop it, or make it the index."

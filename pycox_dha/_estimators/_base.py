@@ -93,7 +93,7 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
         encoder.named_ = isinstance(as_pandas(X), pd.DataFrame)
         matrix = encoder.transform(frame)
         # Nothing is stored until the fit has succeeded, so a failure leaves an earlier one usable.
-        self.__dict__.update(self._fit_model(matrix, people), encoder_=encoder)
+        self.__dict__.update(self._fit_model(matrix, people, encoder), encoder_=encoder)
         return self
 
     @property
@@ -266,7 +266,9 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
     def _new_encoder(self) -> TableEncoder:
         raise NotImplementedError
 
-    def _fit_model(self, matrix: np.ndarray, outcome: Outcome) -> dict[str, Any]:
+    def _fit_model(
+        self, matrix: np.ndarray, outcome: Outcome, encoder: TableEncoder
+    ) -> dict[str, Any]:
         """Return the fitted attributes."""
         raise NotImplementedError
 

@@ -91,7 +91,9 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
     def _new_encoder(self) -> TableEncoder:
         return TableEncoder(dtype="float32" if np.size(self.hidden_layers) else "float64")
 
-    def _fit_model(self, matrix: np.ndarray, outcome: Outcome) -> dict[str, Any]:
+    def _fit_model(
+        self, matrix: np.ndarray, outcome: Outcome, encoder: TableEncoder
+    ) -> dict[str, Any]:
         if np.size(self.hidden_layers):
             if self.penalizer:
                 raise ValueError(

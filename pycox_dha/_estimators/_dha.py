@@ -1,19 +1,25 @@
 """DHA as a scikit-learn estimator."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple, fields
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
+from sklearn.utils.validation import check_is_fitted
 from sksurv.functions import StepFunction
 
-from pycox_dha._curves.query import Source
-from pycox_dha._data.checks import check_aligned, check_count
+from pycox_dha._curves.query import Query, Source
+from pycox_dha._data.checks import check_aligned, check_count, listed
 from pycox_dha._data.outcome import Outcome, as_outcome
 from pycox_dha._data.subjects import arrange
 from pycox_dha._data.table import TableEncoder
 from pycox_dha._estimators._base import Seed, SurvivalEstimator
-from pycox_dha._maths.weights import Gamma
+from pycox_dha._layers.fitting import LAYERS, Options, fit_layers
+from pycox_dha._layers.model import LayeredHazard
+from pycox_dha._layers.summary import Record, as_text
+from pycox_dha._maths.weights import Gamma, HarmonicWeights
 
 
 class SmoothFunction(StepFunction):
@@ -26,30 +32,35 @@ class SmoothFunction(StepFunction):
 
 
 class DHASurvivalAnalysis(SurvivalEstimator):
-    """Deep Hazard Analysis on a raw table, with nothing to tune.
+    """A log hazard in layers on DHA's clock, for a raw table, with nothing to tune.
 
-    The net's size, its regularisation and the length of training follow from the data.
+    An additive layer is fitted by marginal likelihood. Trees and nets learn what it leaves, and
+    each stays only if it gains on held-out rows. `summary` says what was kept.
 
     Parameters
     ----------
+    layers
+        The layers to try: any of ``"additive"``, ``"pairs"`` (products of two columns, fitted with
+        the additive layer), ``"trees"`` and ``"net"``. They are fitted in that order.
     n_causes
         The number of competing causes. Events are coded from 0 (censored) to `n_causes`.
     gamma, eps
         Harmonic-mean reweighting. ``gamma=1`` is none, and ``"auto"`` is up to 10, as far as the
         events support it.
     n_time_samples
-        Times drawn for each row in each training step.
+        Times drawn for each row in each of the net's training steps.
     device
-        A torch device. The default is the GPU if there is one.
+        The torch device on which the net trains. The default is the GPU if there is one.
     verbose
         Whether to show a progress bar.
     random_state
-        Seeds the fit.
+        Seeds the net. The other layers draw nothing.
 
     Attributes
     ----------
-    model_ : DHA
-        The fitted model, which takes the output of ``encoder_.transform``.
+    layers_ : DataFrame
+        For each layer, whether it was ``kept``, its ``share``, its held-out ``gain`` in
+        log-likelihood with a standard ``error``, and in ``detail`` what it holds.
     gamma_ : float
         The strength of reweighting that was used.
     unique_times_ : shape (t,)
@@ -62,6 +73,7 @@ class DHASurvivalAnalysis(SurvivalEstimator):
     def __init__(
         self,
         *,
+        layers: str | Sequence[str] = LAYERS,
         n_causes: int = 1,
         gamma: Gamma = 1.0,
         eps: float = 0.5,
@@ -70,6 +82,7 @@ class DHASurvivalAnalysis(SurvivalEstimator):
         verbose: bool = False,
         random_state: Seed = None,
     ) -> None:
+        self.layers = layers
         self.n_causes = n_causes
         self.gamma = gamma
         self.eps = eps
@@ -78,16 +91,26 @@ class DHASurvivalAnalysis(SurvivalEstimator):
         self.verbose = verbose
         self.random_state = random_state
 
-    model_: Any
+    model_: LayeredHazard
+    gamma_: float
+    _records: list[Record]
     _ranked: bool  # whether Harrell's concordance was valid for the training outcome
 
     @property
-    def gamma_(self) -> float:
-        return self.model_.gamma_
+    def unique_times_(self) -> np.ndarray:
+        return self.model_.shapes.scale.index.copy()
 
     @property
-    def unique_times_(self) -> np.ndarray:
-        return self.model_.duration_index
+    def layers_(self) -> pd.DataFrame:
+        columns = [field.name for field in fields(Record)]
+        return pd.DataFrame(map(astuple, self._records), columns=columns).set_index("layer")
+
+    def summary(self) -> str:
+        """Return a few lines on what the fit kept, and what each layer gained on held-out rows."""
+        check_is_fitted(self, "encoder_")
+        if not self._records:
+            return "A blend of nets from a file of format 1. Fit it again to have layers."
+        return as_text(self._records)
 
     def predict(self, X: Any) -> np.ndarray:
         """Return minus the mean event-free time within the follow-up: higher is riskier."""
@@ -149,7 +172,14 @@ class DHASurvivalAnalysis(SurvivalEstimator):
         """Return each row's log-likelihood, in the unit of the durations, shape (n,)."""
         check_aligned(X, y)
         matrix = self._matrix(X)
-        return self.model_.log_likelihood(matrix, y)
+        outcome = as_outcome(
+            y,
+            n_causes=len(self.model_.baseline),
+            n_rows=len(matrix),
+            need_events=False,
+            intervals=True,
+        )
+        return Query(self._source(matrix)).log_likelihood(outcome)
 
     def score(self, X: Any, y: object, sample_weight: ArrayLike | None = None) -> float:
         """Return Harrell's concordance, or the mean log-likelihood where that is not valid.
@@ -169,30 +199,52 @@ class DHASurvivalAnalysis(SurvivalEstimator):
         return check_count(self.n_causes, "n_causes")
 
     def _new_encoder(self) -> TableEncoder:
-        return TableEncoder(drop_first=False, dtype="float32")
+        return TableEncoder(drop_first=False, dtype="float32", codes=True)
 
-    def _fit_model(self, matrix: np.ndarray, outcome: Outcome) -> dict[str, Any]:
-        from pycox_dha._neural.ensemble import fit_blend, sized_net
-        from pycox_dha._pycox.dha import DHA
-
-        names, seed = ("n_causes", "gamma", "eps", "n_time_samples", "device"), self._seed()
-        options = {name: getattr(self, name) for name in names}
+    def _fit_model(
+        self, matrix: np.ndarray, outcome: Outcome, encoder: TableEncoder
+    ) -> dict[str, Any]:
+        HarmonicWeights.strongest(self.gamma, self.eps)
+        options = Options(
+            _checked_layers(self.layers),
+            self.n_causes,
+            self.gamma,
+            self.eps,
+            check_count(self.n_time_samples, "n_time_samples"),
+            self.device,
+            self.verbose,
+            self._seed(),
+        )
         ranked = self.n_causes == 1 and outcome.entry is None and outcome.upper is None
         order, outcome = arrange([matrix], outcome)
-        matrix = matrix[order]
-        net = sized_net(matrix, outcome, self.n_causes, seed)
-        model = DHA(net, distributed=False, random_state=seed, **options)
-        fit_blend(model._objective, matrix, outcome, seed, self.verbose)
-        return {"model_": model, "_ranked": ranked}
+        n_subjects = len(order) if outcome.subjects is None else outcome.subjects.max() + 1
+        if n_subjects < 5:
+            raise ValueError(f"DHA needs at least 5 subjects, but n_samples={n_subjects}.")
+        model, records, gamma = fit_layers(matrix[order], encoder.layout(), outcome, options)
+        return {"model_": model, "_records": records, "gamma_": gamma, "_ranked": ranked}
 
     def _source(self, matrix: np.ndarray) -> Source:
-        return self.model_._objective.source(matrix)
+        return self.model_.source(matrix)
 
     def _model_state(self) -> dict[str, Any]:
-        return {"model": self.model_._to_file(), "ranked": self._ranked}
+        return {
+            "model": self.model_,
+            "records": self._records,
+            "gamma": self.gamma_,
+            "ranked": self._ranked,
+        }
 
     def _set_model_state(self, state: dict[str, Any]) -> None:
-        from pycox_dha._pycox.dha import DHA
+        self.model_, self._records = state["model"], state["records"]
+        self.gamma_, self._ranked = state["gamma"], state["ranked"]
 
-        self.model_ = DHA._from_file(state["model"], self.device, None)
-        self._ranked = state["ranked"]
+
+def _checked_layers(layers: object) -> tuple[str, ...]:
+    given = (
+        list(layers) if isinstance(layers, Iterable) and not isinstance(layers, str) else [layers]
+    )
+    if not given or any(name not in LAYERS for name in given):
+        raise ValueError(f"layers must be one or more of {listed(LAYERS)}, but is {layers!r}.")
+    if "pairs" in given and "additive" not in given:
+        raise ValueError("Pairs are fitted with the additive layer. Add 'additive' to layers.")
+    return tuple(given)

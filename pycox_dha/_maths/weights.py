@@ -8,8 +8,11 @@ from typing import Any, Literal
 
 import numpy as np
 
+from pycox_dha._data.checks import warn
+
 Gamma = float | Literal["auto"]
 AUTO_GAMMAS = tuple(10 ** (quarter / 4) for quarter in (4, 3, 2, 1, 0))  # strongest first
+_MOST_COLUMNS = 40  # a flexible model is shrunk, so its need for events does not grow for ever
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,40 @@ class HarmonicWeights:
         if not self.eps:
             return np.full_like(log_weights, -self.power)
         return -self.power * (1 - self.eps * np.exp(log_weights))
+
+
+class Strength:
+    """Chooses `gamma` from the log risks of some events.
+
+    ``"auto"`` is the largest of `AUTO_GAMMAS` under whose weights the events are worth at least
+    `needed_events`.
+    """
+
+    def __init__(self, gamma: Gamma, eps: float, n_events: int = 0, n_columns: int = 0) -> None:
+        self.gamma, self.eps, self.n_events = gamma, eps, n_events
+        self.needed = needed_events(min(n_columns, _MOST_COLUMNS))
+
+    def supported(self, log_risk: np.ndarray, weights: np.ndarray) -> HarmonicWeights:
+        """Return the weights to use, given the relative log risks and weights of some events."""
+        if self.gamma != "auto":
+            return HarmonicWeights(self.gamma, self.eps)
+        candidates = [HarmonicWeights(gamma, self.eps) for gamma in AUTO_GAMMAS]
+        enough = (h for h in candidates if self._worth(h, log_risk, weights) >= self.needed)
+        return next(enough, candidates[-1])
+
+    def settle(self, log_risk: np.ndarray, weights: np.ndarray) -> HarmonicWeights:
+        """Return `supported` for the final net, with a warning if it was asked for too much."""
+        harmonic = self.supported(log_risk, weights)
+        worth = self._worth(harmonic, log_risk, weights)
+        if harmonic.power and self.n_events and worth < self.needed:
+            warn(too_few_events(harmonic.gamma, worth, self.needed), UserWarning)
+        return harmonic
+
+    def _worth(self, harmonic: HarmonicWeights, log_risk: np.ndarray, weights: np.ndarray) -> float:
+        if not len(weights) or not np.isfinite(log_risk).all():
+            return 0.0
+        logs = harmonic.log(log_risk)
+        return effective_number(weights * np.exp(logs - logs.max())) / len(weights) * self.n_events
 
 
 def effective_number(weights: np.ndarray, counts: np.ndarray | None = None) -> float:

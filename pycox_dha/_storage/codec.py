@@ -16,15 +16,25 @@ import pandas as pd
 # The only classes that a file can name, and where they live. One is stored as its fields, or as
 # its `_state()` if it has that and a `_from_state`.
 _RECORDS = {
+    "Additive": "_layers.additive",
     "Baseline": "_maths.breslow",
     "Calibration": "_neural.calibration",
+    "Columns": "_layers.columns",
+    "Design": "_layers.additive",
     "Estimate": "_fitter._estimate",
     "Fit": "_fitter._fit",
     "InputSpec": "_torch.inputs",
+    "LayeredHazard": "_layers.model",
+    "Levels": "_layers.additive",
+    "Perceptrons": "_layers.perceptrons",
+    "Ramps": "_layers.perceptrons",
+    "Record": "_layers.summary",
     "Roles": "_fitter._sample",
     "Settings": "_fitter._fit",
+    "Shapes": "_layers.shapes",
     "TableEncoder": "_data.table",
     "TimeScale": "_maths.time_scale",
+    "Trees": "_layers.trees",
 }
 
 

@@ -6,6 +6,7 @@ import numpy as np
 from scipy.interpolate import PchipInterpolator
 
 from pycox_dha._storage.codec import decode, record
+from pycox_dha._storage.format_1_blend import as_layers
 from pycox_dha._storage.format_1_fitter import upgrade_fitter
 
 
@@ -19,7 +20,9 @@ def upgrade(kind: str, state: dict[str, Any]) -> dict[str, Any]:
     parameters = {k: tuple(v) if isinstance(v, list) else v for k, v in state["parameters"].items()}
     state = state | {"encoder": record("TableEncoder", encoder), "parameters": parameters}
     if kind == "DHASurvivalAnalysis":
-        state["ranked"] = not state["delayed_entry"] and state["model"]["options"]["n_causes"] == 1
+        ranked = not state["delayed_entry"] and parameters["n_causes"] == 1
+        model, gamma = as_layers(_neural(state["model"])), parameters["gamma"]
+        return state | {"model": model, "records": [], "gamma": gamma, "ranked": ranked}
     if "model" in state:
         return state | {"model": _neural(state["model"])}
     return state | {"baseline": record("Baseline", state["baseline"]), "gamma": parameters["gamma"]}

@@ -29,13 +29,11 @@ class Batch(NamedTuple):
 
 
 class MemoryBatches:
-    """Batches of the `rows` of `data`, cut on its device, with at most `limit` rows an epoch."""
+    """Batches of the `rows` of `data`, cut on its device."""
 
-    def __init__(
-        self, data: Batch, rows: Tensor, batch_size: int, shuffle: bool, limit: int | None = None
-    ) -> None:
+    def __init__(self, data: Batch, rows: Tensor, batch_size: int, shuffle: bool) -> None:
         self.data, self.rows, self.shuffle = data, rows.to(data.labels.events.device), shuffle
-        self.size = len(rows[:limit])
+        self.size = len(rows)
         self._labels = torch.stack(data.labels, dim=1)  # so that one look-up serves them all
         # A last batch of one row joins the one before, because batch norm needs two.
         self._cuts = list(range(batch_size, self.size - (batch_size > 1), batch_size))
@@ -46,7 +44,7 @@ class MemoryBatches:
     def __iter__(self) -> Iterator[Batch]:
         rows = self.rows
         if self.shuffle:
-            rows = rows[torch.randperm(len(rows), device=rows.device)[: self.size]]
+            rows = rows[torch.randperm(len(rows), device=rows.device)]
         if len(rows):
             yield from map(self._take, rows.tensor_split(self._cuts))
 

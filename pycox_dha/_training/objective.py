@@ -32,7 +32,7 @@ from pycox_dha._torch.inputs import (
 from pycox_dha._torch.modes import evaluating, plain
 from pycox_dha._training.batches import Batch
 from pycox_dha._training.ranks import Ranks
-from pycox_dha._training.reweighting import Strength
+from pycox_dha._training.reweighting import RunningStrength
 from pycox_dha._training.trainer import Means
 
 _CHECKED_ROWS = 2**15  # of the validation rows, in judging whether the net overfits
@@ -69,7 +69,7 @@ class Objective:
 
     def __init__(self, net: nn.Module, criterion: Any, gamma: Gamma) -> None:
         self.net, self.criterion = net, criterion
-        self.strength = Strength(gamma, criterion.reweighting.eps)
+        self.strength = RunningStrength(gamma, criterion.reweighting.eps)
         self._device = torch.device("cpu")
         self.spec: InputSpec | None = None
         self.mean_weight = 1.0
@@ -211,9 +211,9 @@ class Objective:
             least, share = min((total(tenths / 10), tenths / 10) for tenths in range(10))
         return share if least < whole - (0 if wide else 2) else 1.0
 
-    def _strength(self, inputs: Inputs, n_events: int) -> Strength:
+    def _strength(self, inputs: Inputs, n_events: int) -> RunningStrength:
         n_columns = sum(math.prod(tensor.shape[1:]) for tensor in leaves(inputs))
-        return Strength(self.strength.gamma, self.strength.eps, n_events, n_columns)
+        return RunningStrength(self.strength.gamma, self.strength.eps, n_events, n_columns)
 
     def fitted_spec(self) -> InputSpec:
         """Return what the training inputs looked like."""

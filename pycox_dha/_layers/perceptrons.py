@@ -1,0 +1,83 @@
+"""The net layer once it is fitted: perceptrons on NumPy arrays."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from pycox_dha._layers.columns import Columns
+
+_ACTIVATIONS = {
+    "relu": lambda hidden: np.maximum(hidden, 0, out=hidden),
+    "silu": lambda hidden: (np.tanh(hidden / 2) + 1) * (hidden / 2),
+}
+
+
+def forward(
+    inputs: Any, weights: Sequence[Any], biases: Sequence[Any], activation: Callable[[Any], Any]
+) -> Any:
+    """Return every member's output, shape (members, n, outputs), for arrays and tensors alike."""
+    hidden = inputs @ weights[0] + biases[0]
+    for weight, bias in zip(weights[1:], biases[1:], strict=True):
+        hidden = activation(hidden) @ weight + bias
+    return hidden
+
+
+@dataclass(frozen=True, eq=False)
+class Ramps:
+    """A net's inputs: ``clip(x[columns] * slope + intercept, floor, ceiling)``.
+
+    `numbers` holds those four, with shape (4, inputs).
+    """
+
+    columns: np.ndarray
+    numbers: np.ndarray
+
+    @classmethod
+    def of(cls, columns: Columns, used: np.ndarray) -> "Ramps":
+        """Return the standardised columns `used`, and six ramps between each one's quantiles.
+
+        With those, one linear layer can draw any piecewise-linear effect.
+        """
+        own = columns.take(used, 0)
+        limits = ((np.stack([own.low, own.high]) - own.centre) * own.factor).clip(-4, 4)
+        edges = np.delete(own.knots, [1, 7], axis=0)
+        rises = np.diff(edges, axis=0) > 0
+        piece, column = np.nonzero(rises & (rises.sum(axis=0) > 1))
+        low, high, mean = edges[piece, column], edges[piece + 1, column], 1 - (piece + 0.5) / 6
+        pieces = [1 / (high - low), -low / (high - low) - mean, -mean, 1 - mean]
+        numbers = np.hstack([[own.factor, -own.centre * own.factor, *limits], pieces])
+        return cls(np.append(used, used[column]), numbers.astype(np.float32))
+
+    def __call__(self, matrix: np.ndarray) -> np.ndarray:
+        slope, intercept, floor, ceiling = self.numbers
+        return (matrix[:, self.columns] * slope + intercept).clip(floor, ceiling)
+
+
+@dataclass(frozen=True, eq=False)
+class Perceptrons:
+    """Nets of one shape, whose mean output is each cause's effect on each shape in time.
+
+    Attributes
+    ----------
+    weights, biases : shapes (members, in, out) and (members, 1, out)
+    """
+
+    ramps: Ramps
+    weights: list[np.ndarray]
+    biases: list[np.ndarray]
+    activation: str
+    n_causes: int
+
+    def member(self, k: int) -> "Perceptrons":
+        """Return one of the nets alone."""
+        weights, biases = ([p[k : k + 1] for p in part] for part in (self.weights, self.biases))
+        return replace(self, weights=weights, biases=biases)
+
+    def __call__(self, matrix: np.ndarray) -> np.ndarray:
+        activation, parts = _ACTIVATIONS[self.activation], []
+        for start in range(0, len(matrix), 256):  # which keeps the hidden layers in the CPU's cache
+            inputs = self.ramps(matrix[start : start + 256])
+            parts.append(forward(inputs, self.weights, self.biases, activation).mean(axis=0))
+        return np.vstack(parts).T.reshape(self.n_causes, -1, len(matrix))
