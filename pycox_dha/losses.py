@@ -14,6 +14,7 @@ from pycox_dha._maths.weights import AUTO_GAMMAS, Gamma, HarmonicWeights, needed
 __all__ = ["DHALoss", "HarmonicCoxPHLoss"]
 
 _TINY = 1e-30
+_Pieces = tuple[tuple[float, ...], tuple[int, ...]]
 
 
 class DHALoss(nn.Module):
@@ -51,6 +52,9 @@ class DHALoss(nn.Module):
     >>> loss(net(x, times), durations, events).backward()
     >>> loss(net(x, loss.times(lower, upper=upper)), lower, upper=upper).backward()
     """
+
+    # For a hazard that jumps: the times of the jumps, and the nodes in each piece that they cut.
+    pieces: _Pieces | None = None
 
     def __init__(
         self,
@@ -97,7 +101,7 @@ class DHALoss(nn.Module):
                 place = (slices + torch.where(slices % 2 == 0, place, 1 - place)) / n_slices
         else:
             place = _gauss_legendre(n_slices, stop.dtype, stop.device)[0]
-            draws = _gauss_legendre(self.n_nodes, stop.dtype, stop.device)[0]
+            draws = self._quadrature(stop, entry)[0]
         event = stop if widths is None else torch.addcmul(stop, widths.reshape(-1, 1), place)
         if entry is None:
             return torch.cat([event, stop * draws], dim=1)
@@ -132,10 +136,8 @@ class DHALoss(nn.Module):
             What sets the harmonic weights. The default is the log of the hazard over the
             batch's events per unit of exposure.
         """
-        size, stop = (
-            self.n_time_samples if self.training else self.n_nodes,
-            durations.reshape(-1, 1),
-        )
+        n_nodes = self.n_nodes if self.pieces is None else sum(self.pieces[1])
+        size, stop = self.n_time_samples if self.training else n_nodes, durations.reshape(-1, 1)
         one_cause = phi.ndim == 2 or phi.shape[2] == 1
         if upper is not None:
             stop, widths = _interval(stop.to(phi), upper, entry)
@@ -172,7 +174,8 @@ class DHALoss(nn.Module):
             log_event = log_event + torch.where(widths > 0, widths, 1).log()[:, 0]
 
         exposure = stop if entry is None else stop - entry.reshape(-1, 1)
-        event_weight, draw_weight = (events > 0).to(phi.dtype), exposure * self._shares(size, phi)
+        shares = 1 / size if self.training else self._quadrature(stop.to(phi), entry)[1]
+        event_weight, draw_weight = (events > 0).to(phi.dtype), exposure * shares
         if weights is not None:
             event_weight = event_weight * weights.reshape(-1)
             draw_weight = draw_weight * weights.reshape(-1, 1)
@@ -192,6 +195,16 @@ class DHALoss(nn.Module):
     def _shares(self, size: int, like: Tensor) -> Tensor | float:
         """Return the share of a span that each of `size` draws or nodes stands for."""
         return 1 / size if self.training else _gauss_legendre(size, like.dtype, like.device)[1]
+
+    def _quadrature(self, stop: Tensor, entry: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return nodes and weights as shares of ``(entry, stop]``, with a rule for each piece."""
+        if self.pieces is None:
+            nodes, weights = _gauss_legendre(self.n_nodes, stop.dtype, stop.device)
+            return nodes, weights
+        rule = _piecewise_rule(self.pieces, stop.dtype, stop.device)
+        start = 0 if entry is None else entry.reshape(-1, 1).to(stop)
+        low, high = ((rule[:2, None] - start) / (stop - start + _TINY)).clamp(0, 1)
+        return torch.lerp(low, high, rule[2]), (high - low) * rule[3]
 
 
 class HarmonicCoxPHLoss(nn.Module):
@@ -279,3 +292,12 @@ def _gauss_legendre(size: int, dtype: torch.dtype, device: torch.device) -> Tens
     """Return nodes and weights on (0, 1), shape (2, size)."""
     nodes, weights = np.polynomial.legendre.leggauss(size)
     return torch.tensor(np.stack([nodes + 1, weights]) / 2, dtype=dtype, device=device)
+
+
+@lru_cache
+def _piecewise_rule(pieces: _Pieces, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return the start and end of each node's piece, and its `_gauss_legendre`, shape (4, M)."""
+    jumps, sizes = pieces
+    edges = np.repeat([[0, *jumps], [*jumps, np.inf]], sizes, axis=1)
+    rules = torch.cat([_gauss_legendre(size, dtype, device) for size in sizes], dim=1)
+    return torch.cat([rules.new_tensor(edges), rules])

@@ -31,11 +31,18 @@ class Skipping(torch.nn.Module):
         )
 
 
+def with_spike(x, target):
+    """Move the times of some subjects from (2, 4) to 4."""
+    durations, events = target
+    return np.where((x[:, 2] > 0) & (np.abs(durations - 3) < 1), 4, durations), events
+
+
 def train(case, rank=None):
     tower = tt.practical.MLPVanilla(3, [8], 1, batch_norm=True, dropout=0.1)
     tower.unused = torch.nn.Linear(1, 1)
     model = {
         "arrays": lambda: DHA(TwoTowerNet(3), random_state=0),
+        "spike": lambda: DHA(TwoTowerNet(3), random_state=0),
         "uneven": lambda: DHA(tower, gamma=3),
         "skipping": lambda: DHA(Skipping()),
         "cox": lambda: HarmonicCoxPH(tower),
@@ -48,17 +55,21 @@ def train(case, rank=None):
         model.fit(*shard, 128, 12, [tt.callbacks.EarlyStopping(patience=3)], verbose=False)
     elif case == "cox_streams":
         model.fit_dataloader(model.make_dataloader(shard, 128, True), 8, verbose=False)
+    elif case == "spike":
+        model.fit(X, with_spike(X, TARGET), verbose=False)
+        assert model.module.stretches is not None
     else:
         model.fit(X, TARGET, verbose=case == "arrays")
+    test = with_spike(*TEST) if case == "spike" else TEST[1]
     return {
         "weights": model.module.state_dict(),
         "curves": torch.from_numpy(model.predict_surv(TEST[0][:50])),
-        "loss": model.score_in_batches(*TEST)["loss"],
+        "loss": model.score_in_batches(TEST[0], test)["loss"],
         "epochs": model.log.epoch,
     }
 
 
-CASES = ["arrays", "uneven", "skipping", "cox", "cox_streams"]
+CASES = ["arrays", "spike", "uneven", "skipping", "cox", "cox_streams"]
 
 
 @pytest.fixture(scope="module")

@@ -213,6 +213,11 @@ class TimeScale:
         return np.unique(np.concatenate([self.grid, self.jumps, _after(self.jumps, self.median)]))
 
     @cached_property
+    def net_jumps(self) -> np.ndarray:
+        """The `jumps` in the net's time, midway between their nodes, clear of rounding."""
+        return self.net_time(self.jumps) + _GAP / 2
+
+    @cached_property
     def breaks(self) -> np.ndarray:
         """Times from 0 to `follow_up` between which every predicted curve is nearly a cubic."""
         grid = max(self.grid, _even_grid(self.kind, self.levels[-1], self.median), key=len)

@@ -3,29 +3,34 @@
 import inspect
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from pycox_dha._torch.inputs import Inputs, count_rows, map_tensors, split_outputs
+from pycox_dha._torch.modes import plain
 from pycox_dha.nets import ConcatNet
 
 _WIDTH = 64
+_LOCAL_WIDTH = 8
 _TIME_NAMES = ("t", "time", "times", "duration", "durations")
 
 
 class HazardModule(nn.Module):
-    """The user's `net`, and the `head` that DHA adds if the net does not take time."""
+    """The user's `net`, and what DHA adds: a `head` if it takes no time, `stretches` at jumps."""
 
-    def __init__(self, net: nn.Module, head: nn.Module | None, n_causes: int) -> None:
+    def __init__(
+        self, net: nn.Module, head: nn.Module | None, stretches: nn.Module | None, n_causes: int
+    ) -> None:
         super().__init__()
-        self.net, self.head, self.n_causes = net, head, n_causes
+        self.net, self.head, self.stretches, self.n_causes = net, head, stretches, n_causes
 
     def forward(self, inputs: Inputs, times: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
         """Return the output at `times`, (n, M) or (1, M), as (n, M, n_causes), and any others."""
         n, m = count_rows(inputs), times.shape[1]
         if self.head is not None:
             tower, extras = split_outputs(self.net(*inputs))
-            output = self.head(tower.reshape(len(tower), -1), times)
+            output = self.head(tower := tower.reshape(len(tower), -1), times)
         elif getattr(self.net, "takes_many_times", False):
             output, extras = split_outputs(self.net(*inputs, times))
         else:
@@ -37,7 +42,11 @@ class HazardModule(nn.Module):
                 f"A net that takes time must give {self.n_causes} output(s) a row, one for each "
                 f"cause, but gives {output.numel() / (n * m):g}."
             )
-        return output.reshape(n, m, self.n_causes), extras
+        output = output.reshape(n, m, self.n_causes)
+        if self.stretches is not None:
+            subject = features(self.net, inputs) if self.head is None else tower
+            output = output + self.stretches(subject, times)
+        return output, extras
 
 
 class Head(nn.Module):
@@ -63,6 +72,36 @@ class Head(nn.Module):
     def forward(self, tower: Tensor, times: Tensor) -> Tensor:
         correction = self.correction(tower, times).reshape(len(tower), times.shape[1], -1)
         return correction + self.proportional(tower).unsqueeze(1)
+
+
+class Stretches(nn.Module):
+    """``w[s] @ silu(A x + a) + b[s]`` in each stretch ``s`` between the `jumps` of the net's time.
+
+    A net is smooth in time, so without this it would give one group's spike to all. It starts at 0.
+    """
+
+    jumps: Tensor
+
+    def __init__(self, in_features: int, jumps: np.ndarray, n_causes: int) -> None:
+        super().__init__()
+        self.hidden = nn.Linear(in_features, _LOCAL_WIDTH)
+        self.local = nn.Linear(_LOCAL_WIDTH, (len(jumps) + 1) * n_causes)
+        for parameter in self.local.parameters():
+            nn.init.zeros_(parameter)
+        self.register_buffer("jumps", torch.tensor(jumps), persistent=False)
+
+    def forward(self, subject: Tensor, times: Tensor) -> Tensor:
+        """Return the term of each `subject`, (n, in_features), at `times`, as (n, M, n_causes)."""
+        terms = self.local(nn.functional.silu(self.hidden(subject)))
+        terms = terms.unflatten(1, (len(self.jumps) + 1, -1))
+        stretch = torch.bucketize(times.contiguous(), self.jumps)
+        return terms.gather(1, stretch[..., None].expand(len(terms), -1, terms.shape[2]))
+
+
+def features(net: nn.Module, inputs: Inputs) -> Tensor:
+    """Return the covariates as the first layer of one of this package's hazard nets sees them."""
+    encode = plain(net).features
+    return encode(inputs[0]) if isinstance(encode, nn.Module) else inputs[0]
 
 
 def takes_time(net: nn.Module, n_inputs: int) -> bool:

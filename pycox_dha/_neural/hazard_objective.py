@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -16,7 +17,8 @@ from pycox_dha._data.outcome import Outcome
 from pycox_dha._maths.time_scale import TimeScale
 from pycox_dha._maths.weights import Gamma
 from pycox_dha._neural.calibration import Calibration
-from pycox_dha._neural.hazard_module import HazardModule, Head, takes_time
+from pycox_dha._neural.hazard_module import HazardModule, Head, Stretches, takes_time
+from pycox_dha._neural.net_files import build_for
 from pycox_dha._torch.inputs import (
     Inputs,
     count_rows,
@@ -34,6 +36,7 @@ from pycox_dha.losses import DHALoss
 from pycox_dha.nets import SplitNet
 
 _SLICE = 0.4  # the most of the net's time, which spans about 4, that one slice of an interval takes
+_NODE = 0.35  # and that one quadrature node stands for, between jumps
 
 
 class HazardLabels(NamedTuple):
@@ -70,6 +73,7 @@ class HazardObjective(Objective):
         super().__init__(net, loss, gamma)
         self.n_causes, self.kind, self.net_takes_time = n_causes, kind, net_takes_time
         self.head: Head | None = None
+        self.stretches: Stretches | None = None
         self.calibration: Calibration | None = None
         # Of an event's interval: enough for the widest yet, and 0 while there is none.
         self.n_slices = 0
@@ -79,9 +83,9 @@ class HazardObjective(Objective):
 
     @property
     def module(self) -> HazardModule:
-        """The net, and the head if one was added."""
-        held, parts = self._module, (self.net, self.head, self.n_causes)
-        if held is None or (held.net, held.head, held.n_causes) != parts:
+        """The net, and the layers that were added."""
+        held, parts = self._module, (self.net, self.head, self.stretches, self.n_causes)
+        if held is None or (held.net, held.head, held.stretches, held.n_causes) != parts:
             held = self._module = HazardModule(*parts)
             held.training = self.net.training
         return held
@@ -103,6 +107,27 @@ class HazardObjective(Objective):
             with torch.no_grad(), evaluating(net):
                 tower = split_outputs(net(*map_tensors(lambda x: x[:2].to(self.device), inputs)))[0]
             self.head = Head(tower[0].numel(), self.n_causes).to(tower)
+        self._add_stretches()
+
+    def _add_stretches(self, weights: dict[str, Tensor] | None = None) -> None:
+        """Let the hazard jump with the clock, if there is a layer that describes the subject.
+
+        Stored `weights` say whether there were stretches, and size them.
+        """
+        self.stretches, self.criterion.pieces, net = None, None, plain(self.net)
+        if weights is not None:
+            first = weights.get("stretches.hidden.weight")
+        elif self.head is not None:
+            first = self.head.proportional.weight
+        else:
+            first = net.first.weight if isinstance(net, SplitNet) else None
+        if first is None or not (scale := self.scale).jumps.size:
+            return
+        build = partial(Stretches, first.shape[-1], scale.net_jumps, self.n_causes)
+        stretches = build() if weights is None else build_for(weights, build, 0)
+        self.stretches = stretches.to(self.device, float_dtype(self.net))
+        spans = np.diff(scale.net_time(np.r_[0, scale.jumps, scale.levels[-1]]))
+        self.criterion.pieces = tuple(scale.jumps), tuple(math.ceil(x / _NODE) for x in spans)
 
     def try_net(self, inputs: Inputs) -> None:
         time = torch.zeros(count_rows(inputs), 1, dtype=float_dtype(self.net), device=self.device)
@@ -288,6 +313,7 @@ class HazardObjective(Objective):
             self.kind, self.n_causes = self._scale.kind, len(self._scale.shares)
         if "head.proportional.weight" in weights:  # a file's arrays size it, and not its header
             self.head = Head.shaped_as(weights).to(float_dtype(self.net))
+        self._add_stretches(weights)
 
     def _takes_time(self, inputs: Inputs) -> bool:
         given = self.net_takes_time
