@@ -14,10 +14,10 @@ from pycox_dha._layers.model import Layer, LayeredHazard
 from pycox_dha._layers.newton import Newton
 from pycox_dha._layers.shapes import Shapes
 
-T = dict(w0=0.35, pr=20.0, rows=100_000)
+T = dict(w0=0.35, pr=20.0, rows=60_000)
 _FOLDS = 5
 _MOST_ROWS = 2**19
-_SHARES = np.linspace(0, 1.125, 10, dtype=np.float32)
+_SHARES = np.float32([0, 0.1, 0.2, 0.3, 0.4, 0.55, 0.7, 0.85, 1, 1.15])
 
 
 class Verdict(NamedTuple):
@@ -59,20 +59,13 @@ class Blend:
         self.members = [LayeredHazard.of_cohort(shapes)] * n_members
         self._log_rates = self._held_out(self.members)
 
-    def take_additive(self, newton: Newton, share: float) -> tuple[Verdict, Verdict]:
-        """Make the members this `share` of the additive fit, and judge it and then its pairs."""
-        seen = self._held_out([newton.model()] * len(self._held))
-        fits = list(
-            map(newton.without, (self._rows[h] for h in self._held), self._likelihoods, seen)
-        )
-        verdicts, before = [], self._values(self._log_rates)
-        for models in zip(*fits, strict=True):
-            self.members = [model.shrunk(share) for model in models]
-            self._log_rates = self._held_out(self.members)
-            verdicts.append(
-                self._verdict(share, -before + (before := self._values(self._log_rates)))
-            )
-        return verdicts[0], verdicts[1]
+    def take_additive(self, newton: Newton, share: float) -> Verdict:
+        """Make the members this `share` of an additive fit, and judge it against those before."""
+        seen, before = self._held_out([newton.model()] * len(self._held)), self._values(self._log_rates)
+        fits = map(newton.without, (self._rows[h] for h in self._held), self._likelihoods, seen)
+        self.members = [model.shrunk(share) for model in fits]
+        self._log_rates = self._held_out(self.members)
+        return self._verdict(share, self._values(self._log_rates) - before)
 
     def start(self, k: int, n_shapes: int) -> Start:
         """Return where member k of a layer with `n_shapes` starts, with its level set right."""

@@ -6,7 +6,7 @@ import numpy as np
 
 _KNOTS = np.array([0.002, 0.03, 0.1, 0.25, 0.5, 0.75, 0.9, 0.97, 0.998])  # quantiles
 _MOST_ROWS = 20_000
-T = dict(mix=0.3, sat=5.0, dummy=1.4)
+T = dict(mix=0.3, sat=8.0, dummy=1.4)
 
 
 @dataclass(frozen=True, eq=False)

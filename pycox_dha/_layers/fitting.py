@@ -138,14 +138,16 @@ class _Fit:
             self.inputs = terms.inputs(newton.regressions)
         share = newton.chance_of_signal() if "additive" in layers else 1.0
         self.model, self.blend = newton.model().shrunk(share), Blend(matrix, newton.outcome, shapes)
-        main, pairs = self.blend.take_additive(newton, share)
+        plain = newton.less("pairs")
+        main = self.blend.take_additive(plain, share)
+        pairs = Verdict(0, 0, 0) if plain is newton else self.blend.take_additive(newton, share)
         if "additive" in layers or len(layout.n_levels):
             detail = describe_terms(newton.regressions, newton.design, layout, share)
             self.records.append(
                 Record("additive" if "additive" in layers else "levels", True, *main, detail)
             )
         if "pairs" in layers:
-            kept = any(r.has("pairs") for r in newton.regressions)
+            kept = plain is not newton
             self.records.append(
                 Record(
                     "pairs",
@@ -174,6 +176,8 @@ class _Fit:
         from pycox_dha._layers.net_training import train
 
         blend, options = self.blend, self.options
+        if sum(max(r.gain, 0) for r in self.records[1:]) < (T.get("gate") or -1):
+            return
         starts = [blend.start(k, 1 + blend.shapes.n_smooth) for k in range(len(blend.members))]
         ramps = Ramps.of(self.terms.design.columns, self.inputs)
         residuals, how = (

@@ -1,5 +1,6 @@
 """Newton's method for the additive layer, over the rows in blocks."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -107,11 +108,8 @@ class Newton:
 
     def without(
         self, rows: np.ndarray, likelihood: Likelihood, log_rates: np.ndarray
-    ) -> tuple[LayeredHazard, LayeredHazard]:
-        """Return the `model` that leaves out `rows`, less its pairs and whole.
-
-        Each is one Newton step from the end of a `run`, with the priors as they are.
-        """
+    ) -> LayeredHazard:
+        """Return the `model` that leaves out `rows`, by one Newton step from the end of a `run`."""
         fit, sums = likelihood(log_rates), [r.sums(len(self.design)) for r in self.regressions]
         for part in np.array_split(
             np.arange(len(rows)), 1 + len(rows) * len(self._rows) // len(self.matrix)
@@ -121,14 +119,17 @@ class Newton:
             features, levels = self.design(matrix), self._indicators(matrix)
             for each, slope, curvature in zip(sums, fit.slope, fit.curvature, strict=True):
                 each.add(features, levels, slope[:, own], curvature[:, own])
-        rest = [
-            (r, r.quadratic(whole).without(r.quadratic(part)))
-            for r, whole, part in zip(self.regressions, self._sums, sums, strict=True)
-        ]
-        whole = self.model([r.at_top(quadratic) for r, quadratic in rest])
-        if not any(r.has("pairs") for r in self.regressions):
-            return whole, whole
-        return self.model([r.less("pairs").at_top(quadratic) for r, quadratic in rest]), whole
+        parts = zip(self.regressions, self._sums, sums, strict=True)
+        return self.model([r.at_top(r.quadratic(a).without(r.quadratic(b))) for r, a, b in parts])
+
+    def less(self, name: str) -> "Newton":
+        """Return the fit without the kinds of this `name`, and leave this one as it is."""
+        if not any(r.values[r.names == name].any() for r in self.regressions):
+            return self
+        other = copy.copy(self)
+        other.regressions = [r.less(name) for r in self.regressions]
+        other.run(6)
+        return other
 
     def chance_of_signal(self) -> float:
         """Return the posterior chance, from even odds, that the covariates matter at all."""

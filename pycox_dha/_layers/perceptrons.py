@@ -8,6 +8,7 @@ import numpy as np
 
 from pycox_dha._layers.columns import Columns
 
+T = dict(rs=0.5)
 _ACTIVATIONS = {
     "relu": lambda hidden: np.maximum(hidden, 0, out=hidden),
     "silu": lambda hidden: (np.tanh(hidden / 2) + 1) * (hidden / 2),
@@ -46,7 +47,7 @@ class Ramps:
         rises = np.diff(edges, axis=0) > 0
         piece, column = np.nonzero(rises & (rises.sum(axis=0) > 1))
         low, high, mean = edges[piece, column], edges[piece + 1, column], 1 - (piece + 0.5) / 6
-        pieces = [1 / (high - low), -low / (high - low) - mean, -mean, 1 - mean]
+        pieces = T['rs'] * np.array([1 / (high - low), -low / (high - low) - mean, -mean, 1 - mean])
         numbers = np.hstack([[own.factor, -own.centre * own.factor, *limits], pieces])
         return cls(np.append(used, used[column]), numbers.astype(np.float32))
 

@@ -9,7 +9,7 @@ from pycox_dha._layers.quadratic import Quadratic, Sums
 from pycox_dha._layers.shapes import Shapes
 from pycox_dha._layers.shrinkage import level_variance, log_evidence, shrunk_variances
 
-T = dict(keep=0.01, frac=0.003, enter=120, most=1500, inner=2, damp=0.7)
+T = dict(keep=0.01, frac=0.003, enter=120, most=1500, inner=2, damp=0.7, bd=3.0, bu=0.03, ba=0.2)
 _FREE = 100.0  # the variance of the intercept
 
 
@@ -72,8 +72,8 @@ class Regression:
         """Return the cohort's own hazard, with room for a baseline and for levels."""
         which, n_local = np.arange(len(shapes.baseline)), len(shapes.local)
         is_local = which[1:] >= len(which) - n_local
-        sizes = np.where(is_local, 0.3, which[1:] ** -3.0)
-        kind = Kind("baseline", 0 * which[1:], which[1:], 1 * is_local, sizes, 0.03, 0.2)
+        sizes = np.where(is_local, 0.3, which[1:] ** -T['bd'])
+        kind = Kind("baseline", 0 * which[1:], which[1:], 1 * is_local, sizes, T['bu'], T['ba'])
         priors, levels = np.append(_FREE, 0.1 * sizes), np.zeros(len(category))
         none = which[:0]
         return cls(
@@ -138,13 +138,13 @@ class Regression:
         active = np.union1d(self.active, earlier.active)
         return replace(self, values=values / 3, levels=levels / 3)._solving(active)
 
-    def has(self, name: str) -> bool:
-        """Tell whether any coefficient of the kinds of this `name` is not 0."""
-        return bool(self.values[self.names == name].any())
-
     def less(self, name: str) -> Self:
-        """Return this with priors that remove the kinds of this `name`."""
-        return replace(self, variances=np.where(self.names == name, 1e-12, self.variances))
+        """Return this without the kinds of this `name`."""
+        kept = self.names != name
+        arrays = {part: getattr(self, part)[kept] for part in ("features", "which", "values", "variances")}
+        kinds = tuple(kind for kind in self.kinds if kind.name != name)
+        active = (np.cumsum(kept) - 1)[self.active[kept[self.active]]]
+        return replace(self, kinds=kinds, active=active, **arrays)
 
     @property
     def names(self) -> np.ndarray:
