@@ -15,7 +15,7 @@ CATEGORICAL = {
 }
 SURVSET = [
     "colon", "actg", "grace", "acath", "scania", "rdata", "dataDIVAT1", "dataOvarian1",
-    "rhc", "support2", "DBCD", "hdfail",
+    "rhc", "support2", "hdfail",
 ]  # fmt: skip
 ALL = [*CATEGORICAL, *SURVSET]
 

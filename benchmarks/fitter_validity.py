@@ -138,11 +138,8 @@ def coarse_times(n: int = 20_000) -> None:
 
 
 def tuning_sets() -> Iterator[tuple[str, pd.DataFrame]]:
-    """Yield each data set with dummy-coded levels and median-filled gaps.
-
-    DBCD is left out: no unpenalised Cox model fits its 4,919 columns on 295 rows.
-    """
-    raw = {name: cohorts.load(name) for name in cohorts.ALL if name != "DBCD"}
+    """Yield each data set with dummy-coded levels and median-filled gaps."""
+    raw = {name: cohorts.load(name) for name in cohorts.ALL}
     for name in ("whas500", "gbsg2", "veterans_lung_cancer", "aids", "breast_cancer"):
         raw[name] = getattr(sksurv_data, f"load_{name}")()
     outcomes = {name: (X, *(y[f] for f in y.dtype.names)) for name, (X, y) in raw.items()}

@@ -70,13 +70,7 @@ class ScikitSurvivalPeer(Peer):
 
 class Cox(ScikitSurvivalPeer):
     def fit_matrix(self, x: np.ndarray, y: np.ndarray) -> None:
-        # A ridge fit lies in the span of the rows, so a wide table can be rotated onto it.
-        wide = x.shape[1] > len(x)
-        self.basis_ = np.linalg.svd(x, full_matrices=False)[2].T if wide else np.eye(x.shape[1])
-        self.model_ = CoxPHSurvivalAnalysis(alpha=0.01).fit(x.astype(float) @ self.basis_, y)
-
-    def curves(self, x: np.ndarray) -> pd.DataFrame:
-        return super().curves(x @ self.basis_)
+        self.model_ = CoxPHSurvivalAnalysis(alpha=0.01).fit(x.astype(float), y)
 
 
 class Forest(ScikitSurvivalPeer):
@@ -92,17 +86,6 @@ class Forest(ScikitSurvivalPeer):
         trees = [tree.tree_ for tree in self.model_.estimators_]
         values = np.mean([tree.value[:, steps, 1][tree.apply(x)] for tree in trees], axis=0)
         return np.where(steps < 0, 1, values)
-
-
-class SurvivalBoost(Peer):
-    def fit_matrix(self, x: np.ndarray, y: np.ndarray) -> None:
-        import hazardous
-
-        target = pd.DataFrame({"event": y["event"].astype(int), "duration": y["time"]})
-        self.model_ = hazardous.SurvivalBoost(show_progressbar=False, random_state=0).fit(x, target)
-
-    def survival(self, x: np.ndarray, times: np.ndarray) -> np.ndarray:
-        return self.model_.predict_survival_function(x, times=times)
 
 
 class PycoxPeer(Peer):
