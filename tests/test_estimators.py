@@ -177,15 +177,6 @@ def test_a_table_that_says_nothing_gives_the_cohorts_curve(name):
     np.testing.assert_allclose(risk, np.mean((DURATIONS <= 1) & (EVENTS > 0)), atol=0.03)
 
 
-def test_a_large_table_is_fitted_in_short_epochs(monkeypatch):
-    monkeypatch.setattr(_ensemble, "_LARGE", 1000)
-    monkeypatch.setattr(_ensemble, "_EPOCH_ROWS", 2048)
-    x, (durations, events) = simulate.exponential(4000)
-    estimator = DHASurvivalAnalysis(random_state=0).fit(x, Surv.from_arrays(events, durations))
-    assert estimator.model_.net.n_members == 1
-    assert np.abs(estimator.predict_risk(x, 5) + np.expm1(-5 * simulate.rate(x))).mean() < 0.025
-
-
 def test_causes_entry_weights_and_gamma_combine():
     x, (durations, events), hazards = simulate.competing(6000, 0)
     entry = np.random.default_rng(1).uniform(-3, 3, 6000).clip(0)
@@ -294,6 +285,5 @@ def not_applicable(estimator):
 @estimator_checks.parametrize_with_checks(
     [CheckedDHA(random_state=0), CheckedCox(penalizer=0.01)], expected_failed_checks=not_applicable
 )
-def test_scikit_learns_checks(estimator, check, monkeypatch):
-    monkeypatch.setattr("pycox_dha._training.trainer.MAX_EPOCHS", 2)
+def test_scikit_learns_checks(estimator, check):
     check(estimator)

@@ -247,4 +247,4 @@ def _checked_layers(layers: object) -> tuple[str, ...]:
         raise ValueError(f"layers must be one or more of {listed(LAYERS)}, but is {layers!r}.")
     if "pairs" in given and "additive" not in given:
         raise ValueError("Pairs are fitted with the additive layer. Add 'additive' to layers.")
-    return tuple(given)
+    return tuple(map(str, given))

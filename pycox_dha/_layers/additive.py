@@ -67,7 +67,7 @@ class Additive:
         own, axes, pairs = np.split(self.table, [design.n_own, design.n_own + len(design.axes)], 2)
         own = own.reshape(*own.shape[:2], 1 + len(design.columns.trends), p).copy()
         own[:, :, 0] += axes @ design.axes
-        paired, needed = pairs.any(axis=(0, 1)), own.any(axis=(0, 1))
+        paired, needed = pairs.any(axis=(0, 1)), np.asarray(own.any(axis=(0, 1)))
         needed[0, design.pairs[:, paired]] = True
         kept, n_waves = np.flatnonzero(needed.any(axis=0)), needed.nonzero()[0].max(initial=0)
         own = own[:, :, : 1 + n_waves, kept].reshape(*own.shape[:2], -1)

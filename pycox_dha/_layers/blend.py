@@ -14,10 +14,11 @@ from pycox_dha._layers.model import Layer, LayeredHazard
 from pycox_dha._layers.newton import Newton
 from pycox_dha._layers.shapes import Shapes
 
-T = dict(w0=0.35, pr=20.0, rows=60_000)
 _FOLDS = 5
 _MOST_ROWS = 2**19
-_SHARES = np.float32([0, 0.1, 0.2, 0.3, 0.4, 0.55, 0.7, 0.85, 1, 1.15])
+_MEMBER_ROWS = 60_000  # over all members: a long table needs fewer of them
+_USUAL_SHARE, _PULL = 0.35, 20.0  # the mean and the precision of a new layer's share
+_SHARES = np.array([0, 0.1, 0.2, 0.3, 0.4, 0.55, 0.7, 0.85, 1, 1.15], np.float32)
 
 
 class Verdict(NamedTuple):
@@ -52,7 +53,7 @@ class Blend:
         self.matrix = matrix if n <= _MOST_ROWS else matrix[self._rows]
         self.outcome, self.shapes = outcome.take(self._rows), shapes
         self.folds = assign_folds(self.outcome, _FOLDS, 0)
-        n_members = int(np.clip(round(T["rows"] / n), 1, _FOLDS))
+        n_members = int(np.clip(round(_MEMBER_ROWS / n), 1, _FOLDS))
         self._held = [np.flatnonzero(self.folds == k) for k in range(n_members)]
         self._likelihoods = [Likelihood(shapes.scale, self.outcome.take(h)) for h in self._held]
         self._everyone: Likelihood | None = None
@@ -61,11 +62,10 @@ class Blend:
 
     def take_additive(self, newton: Newton, share: float) -> Verdict:
         """Make the members this `share` of an additive fit, and judge it against those before."""
-        seen, before = self._held_out([newton.model()] * len(self._held)), self._values(self._log_rates)
-        fits = map(newton.without, (self._rows[h] for h in self._held), self._likelihoods, seen)
-        self.members = [model.shrunk(share) for model in fits]
+        before = self._values(self._log_rates)
+        self.members = [newton.without(self._rows[held]).shrunk(share) for held in self._held]
         self._log_rates = self._held_out(self.members)
-        return self._verdict(share, self._values(self._log_rates) - before)
+        return self._verdict(float(share), self._values(self._log_rates) - before)
 
     def start(self, k: int, n_shapes: int) -> Start:
         """Return where member k of a layer with `n_shapes` starts, with its level set right."""
@@ -93,9 +93,9 @@ class Blend:
                 for share in _SHARES
             ]
         )
-        pull = T["pr"] * any(not isinstance(each, Levels) for each in self.members[0].layers)
-        best = np.argmax(values.sum(axis=1) - pull * (_SHARES - T["w0"]) ** 2 / 2)
-        return self._verdict(float(_SHARES[best]), values[best] - values[0])
+        pull = _PULL * any(not isinstance(each, Levels) for each in self.members[0].layers)
+        best = np.argmax(values.sum(axis=1) - pull * (_SHARES - _USUAL_SHARE) ** 2 / 2)
+        return self._verdict(round(float(_SHARES[best]), 2), values[best] - values[0])
 
     def accept(
         self,

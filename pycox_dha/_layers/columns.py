@@ -6,7 +6,8 @@ import numpy as np
 
 _KNOTS = np.array([0.002, 0.03, 0.1, 0.25, 0.5, 0.75, 0.9, 0.97, 0.998])  # quantiles
 _MOST_ROWS = 20_000
-T = dict(mix=0.3, sat=8.0, dummy=1.4)
+_BY_RANK = 0.3  # of a value's place; the rest goes by its size
+_FARTHEST = 8  # deviations, which a line approaches
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,7 +19,7 @@ class Columns:
     centre, factor, low, high : shape (p,)
         Standardise a column, and give the range beyond which it is held.
     knots, slopes : shapes (k, p) and (k - 1, p)
-        A column's place runs from 0 to 1, half by its rank and half by its value.
+        A column's place runs from 0 to 1, partly by its rank and partly by its value.
     trends : shape (waves, 2, p)
         The mean of each wave and its slope on the line, which are taken out of it.
     """
@@ -49,11 +50,11 @@ class Columns:
         held = x.clip(knots[0, :, None], knots[-1, :, None])
         centre = held.mean(axis=1, dtype=float).astype(np.float32)
         deviation = np.maximum(held.std(axis=1), span / 12)
-        deviation = np.where(n_values > 2, deviation, span / np.where(is_dummy, T["dummy"], 2))
+        deviation = np.where(n_values > 2, deviation, span / np.where(is_dummy, 1.4, 2))
         factor = np.divide(1, deviation, out=np.zeros_like(span), where=span > 0)
         steps = np.diff(knots, axis=0)
         ranks = np.diff(_KNOTS)[:, None] * (steps > 0)
-        rises = T["mix"] * ranks / (ranks.sum(axis=0) + 1e-30) + (1 - T["mix"]) * steps / (
+        rises = _BY_RANK * ranks / (ranks.sum(axis=0) + 1e-30) + (1 - _BY_RANK) * steps / (
             span + 1e-30
         )
         slopes = np.divide(rises, steps, out=np.zeros_like(steps), where=steps > 0)
@@ -78,7 +79,7 @@ class Columns:
         z = x.clip(self.low[:, None], self.high[:, None])
         z -= self.centre[:, None]
         z *= self.factor[:, None]
-        return z / np.sqrt(1 + np.square(np.square(z / T["sat"]))) ** 0.5
+        return z / np.sqrt(1 + np.square(np.square(z / _FARTHEST))) ** 0.5
 
     def places(self, x: np.ndarray) -> np.ndarray:
         """Return where each value lies in its column, from 0 to 1."""
@@ -91,7 +92,7 @@ class Columns:
         return place
 
     def features(self, x: np.ndarray, features: np.ndarray) -> np.ndarray:
-        """Fill `features`, (1 + waves, p, n), with the line and each ``cos(k pi place)`` less its trend."""
+        """Fill `features`, (1 + waves, p, n): the line, and ``cos(k pi place)`` less its trend."""
         line = features[0] = self.lines(x)
         place = self.places(x) if len(self.trends) else x
         for k, (mean, slope) in enumerate(self.trends[..., None], 1):

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.special import logsumexp
 from tqdm import tqdm
 
 from pycox_dha._data.outcome import Outcome
 from pycox_dha._data.table import Layout
 from pycox_dha._layers.blend import Blend, Start, Verdict
+from pycox_dha._layers.blocks import Blocks
 from pycox_dha._layers.model import Layer, LayeredHazard
 from pycox_dha._layers.newton import Newton
 from pycox_dha._layers.perceptrons import Ramps
@@ -17,11 +17,14 @@ from pycox_dha._layers.shapes import Shapes
 from pycox_dha._layers.summary import Record, describe_pairs, describe_terms
 from pycox_dha._layers.terms import Terms
 from pycox_dha._layers.trees import Trees, grow
+from pycox_dha._layers.weighting import as_counts, harmonic_weights, linked
 from pycox_dha._maths.time_scale import TimeScale
-from pycox_dha._maths.weights import Gamma, Strength
+from pycox_dha._maths.weights import Gamma
 
 LAYERS = ("additive", "pairs", "trees", "net")
-T = dict(tev=100, nev=100, z=0.0, zt=0.0, zp=0.0, rl=1, first=3)
+_LEAST_EVENTS = 100  # for trees and nets beside the additive layer
+_MANY_EVENTS = 3000  # from which averaging gains nothing, and what is left to learn shows
+_LEAST_SIGNAL = 50.0  # the additive layer's gain, below which averaging gains nothing
 
 
 @dataclass(frozen=True)
@@ -46,27 +49,13 @@ def fit_layers(
     Reweighting fits everything again, with each row weighted by its risk under the first fit.
     """
     shapes = Shapes.on(TimeScale.fit(outcome, "marginal", options.n_causes), outcome)
-    fit = _Fit(matrix, layout, outcome, shapes, options)
-    if options.gamma == 1:
+    fit, gamma = _Fit(matrix, layout, outcome, shapes, options), 1.0
+    if options.gamma != 1:
+        weights, gamma = harmonic_weights(fit.model, matrix, outcome, options.gamma, options.eps)
+    if gamma == 1:
         return fit.model, fit.records, 1.0
-    usual = fit.model.baseline[
-        :, np.searchsorted(shapes.scale.nodes[:-1], shapes.scale.median), None
-    ]
-    log_risk = logsumexp(fit.model.effects(matrix)[:, 0] + usual, axis=0) - logsumexp(shapes.cohort)
-    is_event, weights = outcome.events > 0, outcome.weights_or_one
-    strength = Strength(options.gamma, options.eps, int(is_event.sum()), len(layout.owners))
-    harmonic = strength.settle(log_risk[is_event], weights[is_event])
-    if not harmonic.power:
-        return fit.model, fit.records, 1.0
-    logs = harmonic.log(log_risk.astype(float))
-    fit = _Fit(
-        matrix,
-        layout,
-        replace(outcome, weights=weights * np.exp(logs - logs.max())),
-        shapes,
-        options,
-    )
-    return _linked(fit.model, matrix, outcome), fit.records, harmonic.gamma
+    fit = _Fit(matrix, layout, replace(outcome, weights=weights), shapes, options)
+    return linked(fit.model, matrix, outcome), fit.records, gamma
 
 
 class _Fit:
@@ -78,96 +67,92 @@ class _Fit:
         self.options, self.records = options, list[Record]()
         self.n_events = int(np.count_nonzero(outcome.events))
         self.terms = Terms(matrix, layout, shapes, self.n_events)
-        learners = [
-            (name, fit)
-            for name, fit in (("trees", self._trees), ("net", self._net))
-            if name in options.layers
-        ]
-        with tqdm(total=1 + len(learners), desc="Layers", disable=not options.verbose) as bar:
-            self._additive(matrix, layout, _as_counts(outcome, shapes), shapes)
+        self.is_additive = "additive" in options.layers
+        learners = {"trees": self._trees, "net": self._net}
+        names = [name for name in learners if name in options.layers]
+        with tqdm(total=1 + len(names), desc="Layers", disable=not options.verbose) as bar:
+            self._additive(matrix, layout, as_counts(outcome, shapes), shapes)
             n_layers = len(self.model.layers)
             bar.update()
-            for name, fit in learners:
-                if self.n_events < T[name[0] + "ev"] and "additive" in options.layers:
+            for name in names:
+                if reason := self._reason_to_skip(name):
                     self.records.append(
-                        Record(
-                            name,
-                            False,
-                            0.0,
-                            np.nan,
-                            np.nan,
-                            f"not tried on under {T['tev']} events",
-                        )
+                        Record(name, False, 0.0, np.nan, np.nan, f"not tried: {reason}")
                     )
                 else:
-                    fit()
+                    learners[name]()
                 bar.update()
-        if len(self.model.layers) > n_layers and T["rl"]:
-            blend, nothing = self.blend, self.terms.design.none()
-            newton = Newton(
-                blend.matrix,
-                blend.outcome,
-                shapes,
-                nothing,
-                layout.n_levels[:0],
-                self.model.effects(blend.matrix),
-                self.model.baseline,
-            )
-            newton.run()
-            self.model = replace(self.model, baseline=newton.model().baseline)
+        if len(self.model.layers) > n_layers:
+            self._level()
 
     def _additive(
         self, matrix: np.ndarray, layout: Layout, outcome: Outcome, shapes: Shapes
     ) -> None:
         """Fit the baseline, the levels of large categories, and any additive terms and pairs."""
-        terms, layers = self.terms, self.options.layers
-        design = terms.design if "additive" in layers else terms.design.none()
-        newton, self.inputs = (
-            Newton(matrix, outcome, shapes, design, layout.n_levels),
-            terms.design.used,
-        )
-        if "additive" in layers:
+        terms, has_pairs = self.terms, "pairs" in self.options.layers
+        design = terms.design if self.is_additive else terms.design.none()
+        newton = Newton(Blocks(matrix, outcome, shapes.scale, design, layout.n_levels), shapes)
+        if self.is_additive:
             newton.offer(terms.straight(), design, solve=len(design.used) <= 100)
-            newton.run(T["first"], rough=True)
+            newton.run(3, rough=True)
             newton.discount_clusters()
             kinds = terms.flexible(newton.regressions)
-            kinds += terms.pairs(newton.regressions) if "pairs" in layers else []
+            kinds += terms.pairs(newton.regressions) if has_pairs else []
             newton.offer(kinds, terms.design)
         newton.run()
-        if "additive" in layers:
-            self.inputs = terms.inputs(newton.regressions)
-        share = newton.chance_of_signal() if "additive" in layers else 1.0
-        self.model, self.blend = newton.model().shrunk(share), Blend(matrix, newton.outcome, shapes)
-        plain = newton.less("pairs")
-        main = self.blend.take_additive(plain, share)
-        pairs = Verdict(0, 0, 0) if plain is newton else self.blend.take_additive(newton, share)
-        if "additive" in layers or len(layout.n_levels):
-            detail = describe_terms(newton.regressions, newton.design, layout, share)
-            self.records.append(
-                Record("additive" if "additive" in layers else "levels", True, *main, detail)
-            )
-        if "pairs" in layers:
-            kept = plain is not newton
-            self.records.append(
-                Record(
-                    "pairs",
-                    kept,
-                    *pairs,
-                    describe_pairs(newton.regressions, newton.design, layout, share),
-                )
-            )
+        share = newton.chance_of_signal() if self.is_additive else 1.0
+        self.model = newton.model().shrunk(share)
+        self.inputs = terms.inputs(newton.regressions if self.is_additive else None)
+        self.blend, plain = Blend(matrix, newton.blocks.outcome, shapes), newton.less("pairs")
+        verdict, found = (
+            self.blend.take_additive(plain, share),
+            (newton.regressions, newton.blocks.design, layout, share),
+        )
+        if self.is_additive or len(layout.n_levels):
+            name = "additive" if self.is_additive else "levels"
+            self.records.append(Record(name, True, *verdict, describe_terms(*found)))
+        if plain is not newton:
+            verdict = self.blend.take_additive(newton, share)
+            self.records.append(Record("pairs", True, *verdict, describe_pairs(*found)))
+        elif has_pairs:
+            self.records.append(Record("pairs", False, 0.0, 0.0, 0.0, ""))
+
+    def _reason_to_skip(self, name: str) -> str:
+        """Say why a layer will not earn its place beside the additive one, if that is plain."""
+        if not len(self.inputs):
+            return "no column varies"
+        if not self.is_additive:
+            return ""
+        if self.n_events < _LEAST_EVENTS:
+            return f"under {_LEAST_EVENTS} events"
+        others = self.records[1:]
+        if len(others) == 2 and sum(max(r.gain, 0) for r in others) < 1 and not self._averages:
+            return "pairs and trees found nothing"
+        return ""
+
+    @property
+    def _averages(self) -> bool:
+        """Whether any decent second opinion helps: on a strong signal in few events, it does."""
+        is_small = self.n_events < _MANY_EVENTS
+        return not self.is_additive or (is_small and self.records[0].gain > _LEAST_SIGNAL)
 
     def _trees(self) -> None:
         blend, starts, members = self.blend, list[Start](), list[Trees]()
         x, last = blend.matrix[:, self.inputs], len(blend.members) - 1
+        if self.is_additive and self.n_events >= _MANY_EVENTS:
+            # Learning again what the additive layer yields is slow, so first look at what it left.
+            start = blend.start(0, 0)
+            verdict = blend.judge([start], [grow(x, self.inputs, start.residual, blend.folds == 0)])
+            if verdict.gain <= verdict.error:
+                return self.records.append(
+                    Record("trees", False, 0.0, verdict.gain, verdict.error, "")
+                )
         for k in range(last + 1):
             starts.append(blend.start(k, 1))
-            members.append(
-                grow(x, self.inputs, starts[k].residual, blend.folds == k, self.options.seed)
-            )
-            if k in (0, last):  # no time goes on the other members unless the first one gains
+            members.append(grow(x, self.inputs, starts[k].residual, blend.folds == k))
+            if k in (0, last):
                 verdict = blend.judge(starts, members)
-                if verdict.gain <= T["zp"] * verdict.error and "additive" in self.options.layers:
+                if verdict.gain <= 0 and self.is_additive:
                     break
         trees = Trees.mean(members)
         self._settle("trees", starts, members, trees, verdict, f"{len(trees.values)} trees")
@@ -176,19 +161,16 @@ class _Fit:
         from pycox_dha._layers.net_training import train
 
         blend, options = self.blend, self.options
-        if sum(max(r.gain, 0) for r in self.records[1:]) < (T.get("gate") or -1):
-            return
         starts = [blend.start(k, 1 + blend.shapes.n_smooth) for k in range(len(blend.members))]
-        ramps = Ramps.of(self.terms.design.columns, self.inputs)
-        residuals, how = (
-            [start.residual for start in starts],
-            (options.n_time_samples, options.seed, options.device),
+        ramps, residuals = (
+            Ramps.of(self.terms.design.columns, self.inputs),
+            [s.residual for s in starts],
         )
+        how = options.n_time_samples, options.seed, options.device
         nets = train(blend.matrix, ramps, residuals, blend.folds, blend.shapes, *how)
         members = [nets.member(k) for k in range(len(starts))]
-        self._settle(
-            "net", starts, members, nets, blend.judge(starts, members), f"{len(members)} nets"
-        )
+        detail = f"the mean of {len(members)}" if len(members) > 1 else ""
+        self._settle("net", starts, members, nets, blend.judge(starts, members), detail)
 
     def _settle(
         self,
@@ -199,61 +181,16 @@ class _Fit:
         verdict: Verdict,
         detail: str,
     ) -> None:
-        """Keep a layer if it gains on held-out rows."""
-        kept = verdict.gain > T["z" if name == "net" else "zt"] * verdict.error and len(
-            members
-        ) == len(self.blend.members)
-        if kept:
-            self.model = self.blend.accept(self.model, layer, starts, members, verdict.share)
-        self.records.append(
-            Record(
-                name,
-                kept,
-                verdict.share * kept,
-                verdict.gain,
-                verdict.error,
-                detail if kept else "",
-            )
-        )
+        """Keep a layer that gains on held-out rows, by a standard error unless averaging helps."""
+        share, gain, error = verdict
+        if kept := gain > (0 if self._averages else error):
+            self.model = self.blend.accept(self.model, layer, starts, members, share)
+        self.records.append(Record(name, kept, share * kept, gain, error, detail * kept))
 
-
-def _as_counts(outcome: Outcome, shapes: Shapes) -> Outcome:
-    """Scale the weights so that the likelihood claims no more precision than the rows have.
-
-    With ``r`` a row's martingale residual under the cohort's hazard, the score's variance
-    ``sum(w**2 r**2)`` is made to equal ``sum(w r**2)``.
-    """
-    if outcome.weights is None:
-        return outcome
-    clock, weights = shapes.scale.clock, outcome.weights
-    expected = (clock(outcome.exits) - clock(outcome.entry_or_zero)) * np.exp(shapes.cohort).sum()
-    squares = weights * (((outcome.events > 0) - expected) ** 2 + 1e-9)
-    return replace(outcome, weights=weights * (squares.sum() / (squares @ weights)))
-
-
-def _linked(model: LayeredHazard, matrix: np.ndarray, outcome: Outcome) -> LayeredHazard:
-    """Fit a smooth function of a reweighted model's scores without the weights.
-
-    Expected and observed events then agree at every risk.
-    """
-    shapes, scores = model.shapes, np.ascontiguousarray(model.effects(matrix)[:, 0].T)
-    none, causes = np.empty(0, int), np.arange(scores.shape[1])
-    terms = Terms(
-        scores,
-        Layout([], causes, len(causes), none, none),
-        shapes,
-        int(np.count_nonzero(outcome.events)),
-    )
-    newton = Newton(
-        scores,
-        _as_counts(outcome, shapes),
-        shapes,
-        terms.design,
-        none,
-        model.effects(matrix),
-        model.baseline,
-    )
-    newton.offer([*terms.straight(), terms.curved()], terms.design, solve=True)
-    newton.run()
-    link = newton.model()
-    return replace(model, baseline=link.baseline, link=next(iter(link.layers), None))
+    def _level(self) -> None:
+        """Fit the baseline again, so that expected and observed events agree over time."""
+        blend, model, none = self.blend, self.model, self.terms.design.none()
+        blocks = Blocks(blend.matrix, blend.outcome, blend.shapes.scale, none, none.used)
+        newton = Newton(blocks, blend.shapes, (model, model.effects(blend.matrix)))
+        newton.run()
+        self.model = replace(model, baseline=newton.model().baseline)

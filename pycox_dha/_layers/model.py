@@ -13,7 +13,7 @@ from pycox_dha._layers.likelihood import LOG_RATE_LIMITS
 from pycox_dha._layers.shapes import Shapes
 from pycox_dha._maths.chunks import chunks
 
-T = dict(al=0.5)
+_KEPT = 0.3  # of the earlier layers' effects, where a new layer starts
 
 
 class Layer(Protocol):
@@ -25,9 +25,9 @@ class Layer(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class LayeredHazard:
-    """``hazard_k(x, t) = u'(t) exp(baseline_k(t) + sum_r shape_r(t) effect_kr(x))``, on the clock ``u``.
+    """``hazard_k(x, t) = u'(t) exp(baseline_k(t) + sum_r shape_r(t) effect_kr(x))``.
 
-    An effect is the sum over the layers of their own, each times its share.
+    ``u`` is the clock. An effect is the sum over the layers of their own, each times its share.
 
     Attributes
     ----------
@@ -58,12 +58,12 @@ class LayeredHazard:
         return replace(self, layers=[*self.layers, layer], shares=shares)
 
     def yielded(self, n_shapes: int) -> Self:
-        """Return this with half of its first effects left to a new layer, which cannot see levels.
+        """Return this with most of its first effects left to a new layer, which cannot see levels.
 
         Trees and nets find interactions by way of main effects, and fail on a bare residual.
         """
         shares = self.shares.copy()
-        shares[[not isinstance(layer, Levels) for layer in self.layers], :n_shapes] *= T["al"]
+        shares[[not isinstance(layer, Levels) for layer in self.layers], :n_shapes] *= _KEPT
         return replace(self, shares=shares)
 
     def towards(self, other: Self, share: float) -> Self:
@@ -84,7 +84,7 @@ class LayeredHazard:
     def effects(self, matrix: np.ndarray) -> np.ndarray:
         """Return shape (n_causes, shapes, n)."""
         total = np.zeros((len(self.baseline), self.shares.shape[1], len(matrix)), np.float32)
-        for rows in chunks(*matrix.shape, 2**16):
+        for rows in chunks(len(matrix), matrix.shape[1], 2**16):
             part = total[..., rows]
             for layer, shares in zip(self.layers, self.shares, strict=True):
                 own = layer(matrix[rows])

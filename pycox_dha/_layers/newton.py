@@ -1,129 +1,93 @@
-"""Newton's method for the additive layer, over the rows in blocks."""
+"""Newton's method for the additive layer."""
 
 import copy
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
 from scipy.special import expit
 
-from pycox_dha._data.outcome import Outcome
-from pycox_dha._layers.additive import Additive, Design, Levels, level_positions
-from pycox_dha._layers.likelihood import Fit, Likelihood
+from pycox_dha._layers.additive import Additive, Design, Levels
+from pycox_dha._layers.blocks import Block, Blocks
+from pycox_dha._layers.likelihood import Fit
 from pycox_dha._layers.model import LayeredHazard
-from pycox_dha._layers.quadratic import Sums
+from pycox_dha._layers.quadratic import Quadratic, Sums
 from pycox_dha._layers.regression import Kind, Regression
 from pycox_dha._layers.shapes import Shapes
 
-T = dict(tol=0.05, rt=0.01, odds=30.0, most=15)
-_BLOCK_ROWS, _BLOCK_VALUES = 2**13, 2**22
-_KEPT_VALUES = 2**26  # blocks are kept between passes until they hold this many numbers
-_FIRST_ROWS, _FIRST_EVENTS = 50_000, 10_000  # on a longer table, the first steps use so many
-
-
-class Block(NamedTuple):
-    """Some rows' features, sparse indicators of their levels or None, and their likelihood."""
-
-    rows: slice
-    features: np.ndarray
-    levels: Any
-    likelihood: Likelihood
+_FIRST_ROWS, _FIRST_EVENTS = 40_000, 8_000  # on a longer table, the first steps use so many
+_SAFE_STEP = 0.02  # in any coefficient, within which the quadratic needs no checking
+_ODDS = 30.0  # that a table's covariates matter at all
 
 
 class Newton:
-    """Fits every cause's `Regression` to a matrix, beside any fixed effects.
+    """Fits every cause's `Regression` to some blocks of rows.
 
     Parameters
     ----------
-    n_levels
-        The size of each category whose level numbers end the matrix, or none to ignore them.
-    effects, baseline : shapes (n_causes, shapes, n) and (n_causes, nodes), optional
-        Those of a model to correct. The default is the cohort's hazard.
+    others
+        A model to correct, with its effects on the rows. The default is the cohort's hazard.
     """
 
     def __init__(
-        self,
-        matrix: np.ndarray,
-        outcome: Outcome,
-        shapes: Shapes,
-        design: Design,
-        n_levels: np.ndarray,
-        effects: np.ndarray | None = None,
-        baseline: np.ndarray | None = None,
+        self, blocks: Blocks, shapes: Shapes, others: tuple[LayeredHazard, np.ndarray] | None = None
     ) -> None:
-        self.matrix, self.outcome, self.shapes, self.design = matrix, outcome, shapes, design
-        self._fixed = effects
-        self._baseline = shapes.cohort if baseline is None else baseline
-        category = np.repeat(np.arange(len(n_levels)), n_levels + 1)
-        self.regressions = [Regression.of_baseline(shapes, category)] * len(shapes.scale.shares)
-        self._firsts = np.cumsum(n_levels + 1) - n_levels
-        self._is_shared = self._shared_levels()
-        n_blocks = 1 + max(len(matrix) // _BLOCK_ROWS, len(matrix) * len(design) // _BLOCK_VALUES)
-        # Interleaved, so that each block has its share of every time.
-        self._rows = [slice(i, None, n_blocks) for i in range(min(n_blocks, len(matrix)))]
-        self._blocks: dict[int, Block] = {}
-        self._sums: list[Sums] = []
-        self._value = self._null_value = 0.0
+        self.blocks, self.shapes = blocks, shapes
+        self._baseline = others[0].baseline if others else shapes.cohort
+        self._effects = others[1] if others else None
+        self.regressions = [Regression.of_baseline(shapes, blocks.category)] * len(shapes.cohort)
+        self._quadratics: list[Quadratic] = []
 
     def offer(self, kinds: list[Kind], design: Design, solve: bool = False) -> None:
         """Add candidates for every cause, on a `design` whose first features are as before."""
-        self.regressions = [r.offered(kinds, solve) for r in self.regressions]
-        if design is not self.design:
-            self.design = design
-            self._blocks = {
-                i: b._replace(features=design(self.matrix[b.rows])) for i, b in self._blocks.items()
-            }
+        self.regressions, old = [r.offered(kinds, solve) for r in self.regressions], self.blocks
+        if design is not old.design:
+            self.blocks = Blocks(old.matrix, old.outcome, old.scale, design, old.n_levels)
 
-    def run(self, most: int = 0, rough: bool = False) -> None:
-        """Step until little is left to gain. A `rough` fit may leave out rows of a long table."""
-        share = max(
-            _FIRST_ROWS / len(self.matrix), _FIRST_EVENTS / np.count_nonzero(self.outcome.events)
-        )
-        most = most or T["most"]
-        if share < 0.4:
-            self._iterate(int(np.ceil(share * len(self._rows))), most)
-        if share >= 0.4 or not rough:
-            self._iterate(len(self._rows), most)
+    def run(self, most: int = 15, rough: bool = False) -> None:
+        """Step until little is left to gain, on ever more rows. A `rough` fit stays with a few."""
+        outcome = self.blocks.outcome
+        share = max(_FIRST_ROWS / len(outcome), _FIRST_EVENTS / np.count_nonzero(outcome.events))
+        for part in [part for part in (share, 8 * share) if part < 0.3] + [1.0]:
+            self._iterate(math.ceil(part * len(self.blocks)), most)
+            if rough:
+                return
 
     def discount_clusters(self) -> None:
-        """Lower the weights as far as a subject's rows repeat what each other say."""
-        subjects, residuals = self.outcome.subjects, np.empty(len(self.matrix))
-        if subjects is None:
+        """Lower the weights as far as a subject's rows repeat what each other say.
+
+        That is by ``sum((a subject's residuals)**2) / sum(residuals**2)``.
+        """
+        old, outcome = self.blocks, self.blocks.outcome
+        if outcome.subjects is None:
             return
-        for block, fit in self._fits(len(self._rows)):
+        residuals = np.empty(len(outcome))
+        for block, fit in self._fits(old.first(len(old))):
             residuals[block.rows] = fit.slope.sum(axis=(0, 1))
-        ratio = np.square(np.bincount(subjects, residuals)).sum() / (residuals @ residuals + 1e-30)
+        ratio = np.square(np.bincount(outcome.subjects, residuals)).sum() / (
+            residuals @ residuals + 1e-30
+        )
         if ratio > 1.1:
-            self.outcome = replace(self.outcome, weights=self.outcome.weights_or_one / ratio)
-            self._blocks, self._null_value = {}, self._null_value / ratio
+            outcome = replace(outcome, weights=outcome.weights_or_one / ratio)
+            self.blocks = Blocks(old.matrix, outcome, old.scale, old.design, old.n_levels)
 
     def model(self, regressions: list[Regression] | None = None) -> LayeredHazard:
         """Return the baseline with the additive layer and the levels."""
         table, levels, baseline = self._arrays(regressions or self.regressions)
         model = replace(LayeredHazard.of_cohort(self.shapes), baseline=baseline)
-        model = model.plus(Additive(self.design, table).pruned()) if table.any() else model
-        return model.plus(Levels(self._firsts, levels)) if levels.any() else model
+        model = model.plus(Additive(self.blocks.design, table).pruned()) if table.any() else model
+        return model.plus(Levels(self.blocks.firsts, levels)) if levels.any() else model
 
-    def without(
-        self, rows: np.ndarray, likelihood: Likelihood, log_rates: np.ndarray
-    ) -> LayeredHazard:
-        """Return the `model` that leaves out `rows`, by one Newton step from the end of a `run`."""
-        fit, sums = likelihood(log_rates), [r.sums(len(self.design)) for r in self.regressions]
-        for part in np.array_split(
-            np.arange(len(rows)), 1 + len(rows) * len(self._rows) // len(self.matrix)
-        ):
-            own = slice(part[0], part[-1] + 1)
-            matrix = self.matrix[rows[own]]
-            features, levels = self.design(matrix), self._indicators(matrix)
-            for each, slope, curvature in zip(sums, fit.slope, fit.curvature, strict=True):
-                each.add(features, levels, slope[:, own], curvature[:, own])
-        parts = zip(self.regressions, self._sums, sums, strict=True)
-        return self.model([r.at_top(r.quadratic(a).without(r.quadratic(b))) for r, a, b in parts])
+    def without(self, rows: np.ndarray) -> LayeredHazard:
+        """Return the `model` that leaves out `rows`, by one step from the end of a `run`."""
+        parts = zip(
+            self.regressions, self._quadratics, self._sweep(self.blocks.of(rows))[1], strict=True
+        )
+        return self.model([r.at_top(whole.without(r.quadratic(sums))) for r, whole, sums in parts])
 
     def less(self, name: str) -> "Newton":
-        """Return the fit without the kinds of this `name`, and leave this one as it is."""
+        """Return the fit without the kinds of this `name`, which is this one if they are all 0."""
         if not any(r.values[r.names == name].any() for r in self.regressions):
             return self
         other = copy.copy(self)
@@ -132,98 +96,78 @@ class Newton:
         return other
 
     def chance_of_signal(self) -> float:
-        """Return the posterior chance, from even odds, that the covariates matter at all."""
-        cost = sum(r.penalty(r) + r.complexity for r in self.regressions)
-        return float(expit(np.log(T["odds"]) + self._value - self._null_value - cost))
+        """Return the posterior chance that the covariates matter at all."""
+        log_odds = math.log(_ODDS) - sum(r.penalty(r) + r.complexity for r in self.regressions)
+        for block, fit in self._fits(self.blocks.first(len(self.blocks))):
+            log_odds += (
+                fit.values - block.likelihood(0 * fit.slope + self.shapes.cohort[..., None]).values
+            ).sum()
+            if log_odds > 100:
+                break
+        return float(expit(log_odds))
 
     def _iterate(self, n_blocks: int, most: int) -> None:
-        """End at a point whose likelihood and sums are known, and not on an untried step."""
-        self._sweep(n_blocks)
-        best = -np.inf
-        for count in range(most):
-            earlier, value, sums = self.regressions, self._value, self._sums
-            later, gains = zip(*map(Regression.stepped, earlier, sums), strict=True)
-            freedom = sum(r.freedom for r in later)
-            enough = T["tol"] + T["rt"] * freedom
-            if T.get("v"):
-                print(
-                    count,
-                    round(value, 1),
-                    round(sum(gains), 2),
-                    len(earlier[0].active),
-                    round(freedom, 1),
-                )
-            if sum(gains) < enough or (count > 3 and value - freedom < best + enough):
-                self.regressions = [
-                    replace(a, freedom=b.freedom, complexity=b.complexity)
-                    for a, b in zip(earlier, later, strict=True)
-                ]
+        """Take up to `most` steps, each cut back until the penalised likelihood holds up."""
+        (value, sums), best = self._sweep(self.blocks.first(n_blocks)), -np.inf
+        for count in range(most + 1):
+            earlier = self.regressions
+            steps = list(map(Regression.step, earlier, sums))
+            self._quadratics, freedom = (
+                [s.quadratic for s in steps],
+                sum(s.top.freedom for s in steps),
+            )
+            gain, waiting = sum(s.gain for s in steps), sum(s.waiting for s in steps)
+            slight = 0.05 + 0.01 * freedom
+            if waiting < slight and max(s.size for s in steps) < _SAFE_STEP:
+                self.regressions = [s.top for s in steps]
                 return
-            best, self.regressions = value - freedom, list(later)
+            if (
+                gain + waiting < slight
+                or count == most
+                or (count > 3 and value - freedom < best + slight)
+            ):
+                break
+            self.regressions, best, before = [s.following for s in steps], value - freedom, value
             for _ in range(10):
-                self._sweep(n_blocks)
+                value, sums = self._sweep(self.blocks.first(n_blocks))
                 saved = sum(
                     b.penalty(a) - b.penalty(b)
                     for a, b in zip(earlier, self.regressions, strict=True)
                 )
-                if self._value - value + saved > -1 - 3 * enough:
+                if value - before + saved > -1 - 3 * slight:
                     break
                 self.regressions = list(map(Regression.towards, self.regressions, earlier))
             else:
-                self.regressions, self._value, self._sums = earlier, value, sums
-                return
+                break
+        self.regressions = [
+            replace(r, complexity=s.top.complexity) for r, s in zip(earlier, steps, strict=True)
+        ]
 
-    def _sweep(self, n_blocks: int) -> None:
-        self._value, self._sums = 0.0, [r.sums(len(self.design)) for r in self.regressions]
-        for block, fit in self._fits(n_blocks):
-            self._value += fit.values.sum()
-            for sums, slope, curvature in zip(self._sums, fit.slope, fit.curvature, strict=True):
-                sums.add(block.features, block.levels, slope, curvature)
-        if not self._null_value:
-            self._null_value = self._value * len(self._rows) / n_blocks
+    def _sweep(self, blocks: Iterable[Block]) -> tuple[float, list[Sums]]:
+        """Return the log-likelihood of these blocks, and each cause's sums over them."""
+        value, sums = 0.0, [r.sums(len(self.blocks.design)) for r in self.regressions]
+        for block, fit in self._fits(blocks):
+            value += fit.values.sum()
+            for own, slope, curvature in zip(sums, fit.slope, fit.curvature, strict=True):
+                own.add(block.features, block.levels, slope, curvature)
+        return value, sums
 
-    def _fits(self, n_blocks: int) -> Iterator[tuple[Block, Fit]]:
+    def _fits(self, blocks: Iterable[Block]) -> Iterator[tuple[Block, Fit]]:
         table, levels, baseline = self._arrays(self.regressions)
-        for block in map(self._block, range(n_blocks)):
+        for block in blocks:
             effects = table @ block.features
             if block.levels is not None:
                 effects[:, 0] += levels @ block.levels
-            if self._fixed is not None:
-                effects += self._fixed[..., block.rows]
+            if self._effects is not None:
+                effects += self._effects[..., block.rows]
             yield block, block.likelihood(self.shapes.log_rates(effects, baseline))
 
     def _arrays(self, regressions: list[Regression]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return each cause's table of coefficients, its levels and its baseline."""
-        parts = [(r.table(len(self.design)), r.levels, r.baseline()) for r in regressions]
-        table, levels, baseline = (
-            np.stack(part, dtype=np.float32) for part in zip(*parts, strict=True)
+        table = np.stack([r.table(len(self.blocks.design)) for r in regressions])
+        levels = np.array([r.levels for r in regressions], np.float32)
+        return (
+            table,
+            levels,
+            self._baseline + np.array([r.baseline() for r in regressions], np.float32),
         )
-        return table, levels, self._baseline + baseline
-
-    def _block(self, i: int) -> Block:
-        if i in self._blocks:
-            return self._blocks[i]
-        rows = self._rows[i]
-        matrix, likelihood = (
-            np.ascontiguousarray(self.matrix[rows]),
-            Likelihood(self.shapes.scale, self.outcome.take(rows)),
-        )
-        block = Block(rows, self.design(matrix), self._indicators(matrix), likelihood)
-        if (i + 1) * (block.features.size + likelihood.exposure.size) <= _KEPT_VALUES:
-            self._blocks[i] = block
-        return block
-
-    def _indicators(self, matrix: np.ndarray) -> Any:
-        if not len(self._firsts):
-            return None
-        at = level_positions(matrix, self._firsts)
-        starts, shape = np.arange(0, at.size + 1, at.shape[1]), (len(self._is_shared), len(at))
-        return sparse.csc_array((self._is_shared[at.ravel()], at.ravel(), starts), shape)
-
-    def _shared_levels(self) -> np.ndarray:
-        """Return 1 for each level that two subjects have. Any other would only name a person."""
-        size, subjects = len(self.regressions[0].levels), self.outcome.subjects
-        subjects = np.arange(len(self.matrix)) if subjects is None else subjects
-        at, someone = level_positions(self.matrix, self._firsts), np.zeros(size, int)
-        someone[at] = subjects[:, None]
-        return np.float32(np.bincount(at[someone[at] != subjects[:, None]], minlength=size) > 0)

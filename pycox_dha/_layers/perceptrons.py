@@ -8,7 +8,6 @@ import numpy as np
 
 from pycox_dha._layers.columns import Columns
 
-T = dict(rs=0.5)
 _ACTIVATIONS = {
     "relu": lambda hidden: np.maximum(hidden, 0, out=hidden),
     "silu": lambda hidden: (np.tanh(hidden / 2) + 1) * (hidden / 2),
@@ -29,11 +28,11 @@ def forward(
 class Ramps:
     """A net's inputs: ``clip(x[columns] * slope + intercept, floor, ceiling)``.
 
-    `numbers` holds those four, with shape (4, inputs).
+    `numbers` holds those four, with shape (4, inputs). They may be arrays or tensors.
     """
 
-    columns: np.ndarray
-    numbers: np.ndarray
+    columns: Any
+    numbers: Any
 
     @classmethod
     def of(cls, columns: Columns, used: np.ndarray) -> "Ramps":
@@ -47,13 +46,13 @@ class Ramps:
         rises = np.diff(edges, axis=0) > 0
         piece, column = np.nonzero(rises & (rises.sum(axis=0) > 1))
         low, high, mean = edges[piece, column], edges[piece + 1, column], 1 - (piece + 0.5) / 6
-        pieces = T['rs'] * np.array([1 / (high - low), -low / (high - low) - mean, -mean, 1 - mean])
+        pieces = np.array([1 / (high - low), -low / (high - low) - mean, -mean, 1 - mean]) / 2
         numbers = np.hstack([[own.factor, -own.centre * own.factor, *limits], pieces])
         return cls(np.append(used, used[column]), numbers.astype(np.float32))
 
-    def __call__(self, matrix: np.ndarray) -> np.ndarray:
+    def __call__(self, matrix: Any) -> Any:
         slope, intercept, floor, ceiling = self.numbers
-        return (matrix[:, self.columns] * slope + intercept).clip(floor, ceiling)
+        return (matrix[..., self.columns] * slope + intercept).clip(floor, ceiling)
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ from pycox_dha._layers.quadratic import Quadratic, Sums
 from pycox_dha._layers.shapes import Shapes
 from pycox_dha._layers.shrinkage import level_variance, log_evidence, shrunk_variances
 
-T = dict(keep=0.01, frac=0.003, enter=120, most=1500, inner=2, damp=0.7, bd=3.0, bu=0.03, ba=0.2)
+_MOST_SOLVED, _MOST_NEW = 1500, 120  # in a step, unless more than that are solved already
 _FREE = 100.0  # the variance of the intercept
 
 
@@ -72,8 +72,8 @@ class Regression:
         """Return the cohort's own hazard, with room for a baseline and for levels."""
         which, n_local = np.arange(len(shapes.baseline)), len(shapes.local)
         is_local = which[1:] >= len(which) - n_local
-        sizes = np.where(is_local, 0.3, which[1:] ** -T['bd'])
-        kind = Kind("baseline", 0 * which[1:], which[1:], 1 * is_local, sizes, T['bu'], T['ba'])
+        sizes = np.where(is_local, 0.3, which[1:] ** -3.0)
+        kind = Kind("baseline", 0 * which[1:], which[1:], 1 * is_local, sizes, 0.03, 0.2)
         priors, levels = np.append(_FREE, 0.1 * sizes), np.zeros(len(category))
         none = which[:0]
         return cls(
@@ -141,7 +141,9 @@ class Regression:
     def less(self, name: str) -> Self:
         """Return this without the kinds of this `name`."""
         kept = self.names != name
-        arrays = {part: getattr(self, part)[kept] for part in ("features", "which", "values", "variances")}
+        arrays = {
+            part: getattr(self, part)[kept] for part in ("features", "which", "values", "variances")
+        }
         kinds = tuple(kind for kind in self.kinds if kind.name != name)
         active = (np.cumsum(kept) - 1)[self.active[kept[self.active]]]
         return replace(self, kinds=kinds, active=active, **arrays)
@@ -159,14 +161,14 @@ class Regression:
         values[solved], levels = quadratic.top(self.variances[solved], self.level_variances)
         return replace(self, values=values, levels=levels)
 
-    def stepped(self, sums: Sums) -> tuple[Self, float]:
-        """Return the next iterate, and the log-likelihood that it and new candidates should gain."""
+    def step(self, sums: Sums) -> "Step":
+        """Return Newton's step from `sums` at these values, with the priors set again."""
         quadratic, solved, new = self.quadratic(sums), self.solved, self
         score, curvature = np.zeros((2, len(self.values)))
         rest = slice(len(self.shapes.baseline), None)
         score[rest] = sums.score[self.features[rest], self.which[rest]]
         curvature[rest] = sums.information[self.features[rest], self.which[rest]]
-        for _ in range(T["inner"]):
+        for _ in range(2):
             new = new.at_top(quadratic)._with_new_priors(quadratic, score.copy(), curvature.copy())
         new = new.at_top(quadratic)
         change, shift = (new.values - self.values)[solved], new.levels - self.levels
@@ -180,8 +182,9 @@ class Regression:
         active = _worth_solving(worth, self.active)
         kept = np.zeros(len(worth), bool)
         kept[: rest.start] = kept[active] = True
-        gain += worth[active][new.values[active] == 0].sum()
-        return replace(new, values=new.values * kept)._solving(active), gain
+        waiting = worth[active][new.values[active] == 0].sum()
+        following = replace(new, values=new.values * kept)._solving(active)
+        return Step(quadratic, new, following, gain, waiting, np.abs(np.r_[change, shift]).max())
 
     def _solving(self, active: np.ndarray) -> Self:
         return replace(self, active=active[np.argsort(self.which[active], kind="stable")])
@@ -215,7 +218,7 @@ class Regression:
             parts.append(part)
             evidences.append(evidence)
         variances = np.concatenate(parts).clip(1e-12)
-        variances[solved] = prior * (variances[solved] / prior) ** T["damp"]
+        variances[solved] = prior * (variances[solved] / prior) ** 0.7  # damped
         # The normal priors' Occam factor, and what the true priors' evidence differs by.
         active = self.active
         complexity = np.log(np.sqrt(prior) / root.diagonal())[n_base:].sum() - sum(evidences[1:])
@@ -238,12 +241,33 @@ class Regression:
         )
 
 
+class Step(NamedTuple):
+    """One step of Newton's method.
+
+    Attributes
+    ----------
+    top, following
+        The `quadratic`'s top, and the same with the candidates that are worth solving next.
+    gain, waiting
+        The log-likelihood that the step should gain, and that the new candidates should.
+    size
+        The most that a coefficient moves.
+    """
+
+    quadratic: Quadratic
+    top: Regression
+    following: Regression
+    gain: float
+    waiting: float
+    size: float
+
+
 def _worth_solving(worth: np.ndarray, active: np.ndarray) -> np.ndarray:
     """Return all candidates but those whose total `worth` is slight. Their number can double."""
     ranked = np.argsort(worth, kind="stable")
-    slight = T["keep"] + T["frac"] * np.minimum(worth, 3).sum()
+    slight = 0.01 + 0.003 * np.minimum(worth, 3).sum()
     ranked = ranked[worth[ranked].cumsum() > slight][::-1]
     is_new = np.ones(len(worth), bool)
     is_new[active] = False
     is_new = is_new[ranked]
-    return ranked[~is_new | (is_new.cumsum() <= max(T["enter"], len(active)))][: T["most"]]
+    return ranked[~is_new | (is_new.cumsum() <= max(_MOST_NEW, len(active)))][:_MOST_SOLVED]

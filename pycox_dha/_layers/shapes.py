@@ -7,8 +7,6 @@ import numpy as np
 from pycox_dha._data.outcome import Outcome
 from pycox_dha._maths.time_scale import TimeScale
 
-T = dict(m=0.3, eps=0.02, k=2.0)
-
 
 @dataclass(frozen=True, eq=False)
 class Shapes:
@@ -40,10 +38,10 @@ class Shapes:
         readings = np.append(0, np.geomspace(1e-4 * min(scale.median, end), end, 200))
         ranks, logs = (
             readings / (readings + scale.median),
-            np.log1p(readings / scale.median / T["eps"]),
+            np.log1p(50 * readings / scale.median),
         )
-        places = (1 - T["m"]) * ranks / ranks[-1] + T["m"] * logs / logs[-1]
-        n_nodes = int(np.clip(T["k"] * n_events ** (1 / 3) + 4, 12, 36))
+        places = 0.7 * ranks / ranks[-1] + 0.3 * logs / logs[-1]
+        n_nodes = int(np.clip(2 * n_events ** (1 / 3) + 4, 12, 36))
         scale = scale.with_nodes(np.interp(np.linspace(0, 1, n_nodes), places, readings))
         place = np.interp(scale.nodes, readings, places)
         sample = outcome.take(slice(None, None, 1 + n_events // 5000))

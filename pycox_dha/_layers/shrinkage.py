@@ -6,7 +6,7 @@ import numpy as np
 
 _VARIANCES = np.append(0, 10 ** np.arange(-4.5, 1.6, 0.5))  # of a term's log hazard ratios
 _STANDOUTS = np.array([0.1, 1, 4, 16, 64])  # how many terms of a kind may stand out from the rest
-T = dict(spread=1.0, doubt=1.1, slab=0.15, slabw=1.7, so=0.5)
+_LARGE = 0.15  # the usual variance of a term that stands out
 
 
 def log_evidence(score: np.ndarray, information: np.ndarray, variance: np.ndarray) -> np.ndarray:
@@ -66,17 +66,17 @@ def _priors(n_terms: int, usual: float, absent: float) -> tuple[np.ndarray, np.n
         return density / density.sum(axis=-1, keepdims=True)
 
     common = np.eye(len(_VARIANCES))
-    common[1:, 1:] = around(logs[:, None], T["spread"])
-    standing_out = np.append(0, around(np.log(T["slab"]), T["slabw"]))
+    common[1:, 1:] = around(logs[:, None], 1.0)
+    standing_out = np.append(0, around(np.log(_LARGE), 1.7))
     shares = (_STANDOUTS / (_STANDOUTS + n_terms + 2))[:, None, None]
     priors = ((1 - shares) * common + shares * standing_out).reshape(-1, len(_VARIANCES))
-    by_variance = np.append(absent, (1 - absent) * around(np.log(usual), T["doubt"]))
-    chances = np.outer(_STANDOUTS ** -T["so"], by_variance).ravel()
+    by_variance = np.append(absent, (1 - absent) * around(np.log(usual), 1.1))
+    chances = np.outer(_STANDOUTS**-0.5, by_variance).ravel()
     return priors, np.log(chances / chances.sum())
 
 
 def level_variance(score: np.ndarray, information: np.ndarray) -> float:
-    """Return the likeliest variance of a category's levels, under an exponential prior on its root."""
+    """Return a category's likeliest variance, under an exponential prior on its root."""
     variances, step = 10 ** np.arange(-4, 1.1, 0.1), 1 + len(score) // 20_000
     logs = step * log_evidence(score[::step], information[::step], variances[:, None]).sum(axis=1)
     return float(variances[np.argmax(logs - 4 * np.sqrt(variances))])

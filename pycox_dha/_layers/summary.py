@@ -11,7 +11,12 @@ from pycox_dha._layers.regression import Regression
 
 _NOTABLE = 0.05  # the size of a term's log hazard ratios from which it is named
 _MOST_NAMES = 8
-_WORDS = {"curved": "curved", "changing": "changes with time", "sharp": "spikes or steps"}
+_WORDS = {
+    "curved": "curved",
+    "changing": "changes with time",
+    "curved and changing": "changes with time",
+    "sharp": "spikes or steps",
+}
 
 
 @dataclass(frozen=True)
@@ -36,9 +41,9 @@ def describe_terms(
     )
     for r in regressions:
         names, values, p = r.names, share * r.values, len(design.used)
-        for name in _WORDS:
+        for name, word in _WORDS.items():
             own = names == name
-            squares[name] += np.bincount(
+            squares[word] += np.bincount(
                 layout.owners[r.features[own] % max(p, 1)], values[own] ** 2, n
             )
         table = share * r.table(len(design))[0]
@@ -54,7 +59,9 @@ def describe_terms(
     )
     for column in np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes >= _NOTABLE)]:
         words = [f"{n_levels[column]:,} levels"] if column in n_levels else []
-        words += [word for name, word in _WORDS.items() if squares[name][column] >= _NOTABLE**2]
+        words += [
+            word for word in dict.fromkeys(_WORDS.values()) if squares[word][column] >= _NOTABLE**2
+        ]
         parts.append(layout.names[column] + (f" ({', '.join(words)})" if words else ""))
     return _listed(parts)
 
@@ -84,7 +91,7 @@ def as_text(records: list[Record]) -> str:
         gain = "" if np.isnan(r.gain) else f"{r.gain:+,.1f} (SE {r.error:,.1f})"
         share = f"{r.share:.2f}" if r.kept else ""
         lines.append(
-            f"{r.layer:<10}{'yes' if r.kept else 'no':<7}{share:<8}{gain:<22}{r.detail}".rstrip()
+            f"{r.layer:<10}{'yes' if r.kept else 'no':<7}{share:<8}{gain:<20}  {r.detail}".rstrip()
         )
     return "\n".join(lines)
 

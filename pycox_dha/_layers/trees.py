@@ -8,8 +8,24 @@ import numpy as np
 from pycox_dha._layers.likelihood import Residual
 from pycox_dha._maths.chunks import chunks
 
-_LEAVES = 8
-T = dict(lr=0.15, l2=10.0, pat=15, ff=1.0, hess=5.0, mg=2.0, bins=127, extra=False)
+_LEAVES = 8  # one for each bit of a mask
+_OPTIONS = {
+    "objective": "poisson",
+    "poisson_max_delta_step": 1e-3,  # which would inflate the curvature
+    "max_delta_step": 2,
+    "learning_rate": 0.15,
+    "num_leaves": _LEAVES,
+    "lambda_l2": 10,
+    "min_sum_hessian_in_leaf": 5,
+    "min_data_in_leaf": 10,
+    "min_gain_to_split": 2,
+    "max_bin": 127,
+    "bin_construct_sample_cnt": 20_000,
+    "use_missing": False,
+    "num_threads": 1,  # the same trees on every machine, and no clash with torch's threads
+    "force_col_wise": True,
+    "verbose": -1,
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,67 +75,48 @@ class Trees:
         return cls(columns, thresholds, masks, values, causes / len(members))
 
 
-def grow(x: np.ndarray, used: np.ndarray, residual: Residual, held: np.ndarray, seed: int) -> Trees:
+def grow(x: np.ndarray, used: np.ndarray, residual: Residual, held: np.ndarray) -> Trees:
     """Boost each cause's Poisson likelihood until the `held`-out rows stop gaining.
 
     `x` holds the columns `used` of the matrix.
     """
-    import lightgbm
-
-    options = {
-        "objective": "poisson", "poisson_max_delta_step": 1e-3, "max_delta_step": 2, "learning_rate": T["lr"],
-        "num_leaves": _LEAVES, "lambda_l2": T["l2"], "min_sum_hessian_in_leaf": T["hess"], "min_data_in_leaf": 10,
-        "min_gain_to_split": T["mg"], "feature_fraction": T["ff"], "max_bin": T["bins"], "extra_trees": T["extra"], "use_missing": False,
-        "num_threads": 1, "force_col_wise": True, "seed": seed, "verbose": -1, "metric": "poisson",
-        "bin_construct_sample_cnt": 20_000,
-    }  # fmt: skip
-    roots, causes = [], []
-    for cause, (events, expected) in enumerate(
-        zip(*(a.sum(axis=1) for a in residual), strict=True)
-    ):
-
-        def rows(which: np.ndarray, **more: Any) -> Any:
-            offset = np.log(expected[which] + 1e-12)
-            return lightgbm.Dataset(
-                x[which], events[which].clip(0) + 1e-12, init_score=offset, params=options, **more
-            )
-
-        train = rows(~held)
-        booster = lightgbm.train(
-            options,
-            train,
-            1000,
-            [rows(held, reference=train)],
-            keep_training_booster=True,
-            callbacks=[
-                lightgbm.early_stopping(T["pat"], verbose=False, min_delta=0.1 / held.sum())
-            ],
-        )
-        grown = [tree["tree_structure"] for tree in booster.dump_model()["tree_info"]]
-        roots += grown
-        causes += [cause] * len(grown)
-    shape = _LEAVES - 1, len(roots)
-    trees = Trees(
-        np.zeros(shape, np.int64),
-        np.zeros(shape, np.float32),
-        np.zeros(shape, np.uint8),
-        np.zeros((len(roots), _LEAVES), np.float32),
-        np.float32(np.arange(len(residual.events))[:, None] == causes),
+    events, expected = (part.sum(axis=1) for part in residual)
+    grown = [_boost(x, *own, held) for own in zip(events, expected, strict=True)]
+    roots, causes = [root for own in grown for root in own], np.eye(len(grown), dtype=np.float32)
+    splits = (
+        np.zeros((_LEAVES - 1, len(roots)), kind) for kind in (np.int64, np.float32, np.uint8)
     )
+    columns, thresholds, masks = splits
+    values = np.zeros((len(roots), _LEAVES), np.float32)
 
     def enter(node: dict[str, Any], tree: int, leaf: int) -> int:
         """Write a subtree whose first leaf is `leaf`, and return the leaf after its last."""
         if "leaf_value" in node:
-            trees.values[tree, leaf] = node["leaf_value"]
+            values[tree, leaf] = node["leaf_value"]
             return leaf + 1
         right, at = enter(node["left_child"], tree, leaf), (node["split_index"], tree)
-        trees.columns[at], trees.masks[at] = used[node["split_feature"]], 2**right - 2**leaf
-        threshold = np.float32(node["threshold"])
-        trees.thresholds[at] = (
-            np.nextafter(threshold, -np.inf) if float(threshold) > node["threshold"] else threshold
-        )
+        columns[at], masks[at] = used[node["split_feature"]], 2**right - 2**leaf
+        thresholds[at] = node["threshold"]
+        if float(thresholds[at]) > node["threshold"]:  # rounding must not move a row across
+            thresholds[at] = np.nextafter(thresholds[at], -np.inf)
         return enter(node["right_child"], tree, right)
 
     for tree, root in enumerate(roots):
         enter(root, tree, 0)
-    return trees
+    return Trees(columns, thresholds, masks, values, causes.repeat([*map(len, grown)], axis=1))
+
+
+def _boost(
+    x: np.ndarray, events: np.ndarray, expected: np.ndarray, held: np.ndarray
+) -> list[dict[str, Any]]:
+    """Return LightGBM's description of each tree, with the log of `expected` as the offset."""
+    import lightgbm
+
+    labels, offsets = events.clip(0) + 1e-12, np.log(expected.clip(0) + 1e-12)
+    taught = lightgbm.Dataset(x[~held], labels[~held], init_score=offsets[~held], params=_OPTIONS)
+    checked = taught.create_valid(x[held], labels[held], init_score=offsets[held], params=_OPTIONS)
+    stop = lightgbm.early_stopping(15, verbose=False, min_delta=0.1 / held.sum())
+    booster = lightgbm.train(
+        _OPTIONS, taught, 1000, [checked], callbacks=[stop], keep_training_booster=True
+    )
+    return [tree["tree_structure"] for tree in booster.dump_model()["tree_info"]]

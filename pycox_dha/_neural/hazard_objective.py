@@ -213,9 +213,9 @@ class HazardObjective(Objective):
         table, values, clock = map(torch.cat, zip(*everyone, strict=True))
         labels, output = HazardLabels(*table.T), Output(values, clock)
         n_events = int(labels.events.count_nonzero())
-        return self.calibrate_to(inputs, output, labels, n_events, held, ranks, final)
+        return self._calibrate_to(inputs, output, labels, n_events, held, ranks, final)
 
-    def calibrate_to(
+    def _calibrate_to(
         self,
         inputs: Inputs,
         output: Output,
@@ -275,10 +275,10 @@ class HazardObjective(Objective):
         eval_: bool = True,
         n_draws: int | None = None,
     ) -> Source[Any]:
-        scale, most = self.scale, getattr(self.net, "rows_per_prediction", 512)
+        scale = self.scale
 
         def chunks(row_size: int) -> Iterator[tuple[slice, Any]]:
-            size = max(1, min(most, 2**22 // row_size)) if batch_size is None else batch_size
+            size = max(1, min(512, 2**22 // row_size)) if batch_size is None else batch_size
             done, nodes = 0, torch.from_numpy(scale.nodes[None])
             with evaluating(self.module, enabled=eval_):
                 for inputs in self.chunks(input, size):

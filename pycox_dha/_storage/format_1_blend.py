@@ -15,7 +15,9 @@ def as_layers(state: dict[str, Any]) -> Any:
     scale, calibration = state["learned"]["scale"], state["learned"]["calibration"]
     time = scale.net_time(scale.nodes)
     place = (time - net["span"][0]) / (net["span"][1] - net["span"][0])
-    waves = np.float32(np.cos(place * net["frequencies"][:, None]) * net["amplitudes"][:, None])
+    waves = (
+        np.cos(place * net["frequencies"][:, None], dtype=np.float32) * net["amplitudes"][:, None]
+    )
     baseline = (net["shift"] + scale.offsets)[:, None] + 0 * time
     if calibration is not None:
         baseline += calibration.by_time.T @ (time / 2) ** np.arange(3)[:, None]
