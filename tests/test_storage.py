@@ -159,6 +159,16 @@ def test_torch_files_of_format_1_still_open(name):
         np.testing.assert_allclose(predictions(name, loaded), expected, atol=1e-6)
 
 
+def test_the_net_of_an_estimator_of_format_1_opens_alone_and_agrees(tmp_path):
+    (path := tmp_path / "net.dha").write_bytes((FORMAT_1 / "dha_estimator.dha").read_bytes())
+    estimator = load(path)
+    rewrite(path, lambda h: h.update(model="DHA", state=h["state"]["dict"]["model"]))
+    incidence = load(path).predict_cif(estimator.encoder_.transform(GAPS), [1, 5, 12])
+    expected = estimator.predict_cumulative_incidence(GAPS, [1, 5, 12])
+    np.testing.assert_allclose(incidence.transpose(2, 0, 1), expected, atol=1e-6)
+    assert "format 1" in estimator.summary()
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_of_format_1_saves_again_whole(name, tmp_path):
     def net():
@@ -214,7 +224,6 @@ def test_a_failed_torch_write_leaves_the_earlier_file(saved, name, kind, tmp_pat
         ("two_towers", '"in_features": 3', '"in_features": 100000000000000'),
         ("concat", '"depth": 2', '"depth": 1000000000000'),
         ("sequence", '"width": 4', '"width": 10000000'),
-        ("dha_estimator", '"n_members": 5', '"n_members": 100000000000'),
         ("deep_estimator", '"widths": [4, 3]', '"widths": [10000000, 10000000]'),
     ],
 )

@@ -85,8 +85,11 @@ class TableEncoder(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):
         self.dtype = dtype
         self.codes = codes
 
-    def fit(self, X: object, y: object = None) -> Self:
-        """Learn the encoding, refusing columns that would mislead."""
+    def fit(self, X: object, y: object = None, subjects: np.ndarray | None = None) -> Self:
+        """Learn the encoding, refusing columns that would mislead.
+
+        With `codes`, a level is as common as the `subjects` who have it are many.
+        """
         X = as_pandas(X)
         frame = as_frame(X)
         select_columns(frame, list(frame.columns))
@@ -98,7 +101,7 @@ class TableEncoder(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):
         ]
         self.numeric_ = np.flatnonzero(is_number)
         self.levels_: list[dict[str, Any]] = [
-            self._fit_levels(frame.iloc[:, i]) | {"position": i}
+            self._fit_levels(frame.iloc[:, i], subjects if self.codes else None) | {"position": i}
             for i, number in enumerate(is_number)
             if not number
         ]
@@ -280,7 +283,7 @@ class TableEncoder(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):
             )
         return values
 
-    def _fit_levels(self, column: pd.Series) -> dict[str, Any]:
+    def _fit_levels(self, column: pd.Series, subjects: np.ndarray | None) -> dict[str, Any]:
         """Return the dummies of each level in `rows`, the last being that of an unseen level."""
         codes, keys = _keys(column)
         levels, position = np.unique(np.array(keys, dtype=object), return_inverse=True)
@@ -291,9 +294,12 @@ class TableEncoder(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):
         _refuse_misleading_text(column, named, 0.95 if self.codes else 0.5)
         # Rare levels, and those past the commonest, share the last dummy.
         most = _MAX_CODED_LEVELS if self.codes else _MAX_LEVELS
-        shared = (counts[seen] < _MIN_LEVEL_ROWS) & (not self.codes or len(seen) > most)
+        sizes = counts
+        if subjects is not None:
+            sizes = np.bincount(pd.unique(subjects * len(levels) + codes) % len(levels))
+        shared = (sizes[seen] < _MIN_LEVEL_ROWS) & (not self.codes or len(seen) > most)
         if len(seen) > most:
-            shared[np.argsort(counts[seen], kind="stable")[: 1 - most]] = True
+            shared[np.argsort(sizes[seen], kind="stable")[: 1 - most]] = True
         dummy = np.where(shared, np.count_nonzero(~shared), np.cumsum(~shared) - 1)
         names = np.full(dummy.max() + 1, _RARE, dtype=object)
         alone = np.bincount(dummy)[dummy] == 1

@@ -89,7 +89,7 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
             outcome = replace(outcome, weights=weights / (2 * weights.max()))
         rows, people = repeat(outcome, frequency)
         frame = frame if people is outcome else frame.iloc[rows]
-        encoder = self._new_encoder().fit(frame)
+        encoder = self._new_encoder().fit(frame, subjects=people.subjects)
         encoder.named_ = isinstance(as_pandas(X), pd.DataFrame)
         matrix = encoder.transform(frame)
         # Nothing is stored until the fit has succeeded, so a failure leaves an earlier one usable.

@@ -139,7 +139,8 @@ class _Fit:
     def _trees(self) -> None:
         blend, starts, members = self.blend, list[Start](), list[Trees]()
         x, last = blend.matrix[:, self.inputs], len(blend.members) - 1
-        if self.is_additive and self.n_events >= _MANY_EVENTS:
+        pairs_gained = any(r.gain > 3 * r.error for r in self.records[1:])
+        if self.is_additive and self.n_events >= _MANY_EVENTS and not pairs_gained:
             # Learning again what the additive layer yields is slow, so first look at what it left.
             start = blend.start(0, 0)
             verdict = blend.judge([start], [grow(x, self.inputs, start.residual, blend.folds == 0)])

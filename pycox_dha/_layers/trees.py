@@ -18,7 +18,6 @@ _OPTIONS = {
     "lambda_l2": 10,
     "min_sum_hessian_in_leaf": 5,
     "min_data_in_leaf": 10,
-    "min_gain_to_split": 2,
     "max_bin": 127,
     "bin_construct_sample_cnt": 20_000,
     "use_missing": False,
