@@ -9,6 +9,7 @@ import os
 import sys
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -39,36 +40,35 @@ def simulations() -> None:
         model = DHA(TwoTowerNet(x.shape[1]), random_state=seed, **options)
         model.fit(x, target, verbose=False, groups=groups)
         estimator = DHASurvivalAnalysis(random_state=seed, **options).fit(x, target, groups=groups)
-        return {
-            "DHA": (model, lambda rows: rows),
-            "estimator": (estimator.model_, estimator.encoder_.transform),
-        }
+        return {"DHA": model, "estimator": estimator}
+
+    def by_cause(model: Any, question: str, x: np.ndarray, times: object) -> np.ndarray:
+        """Return shape (causes, times, subjects)."""
+        if isinstance(model, DHA):
+            return getattr(model, question.replace("cumulative_incidence", "cif"))(x, times)
+        return getattr(model, question)(x, times).transpose(1, 2, 0)
+
+    def survival(model: Any, x: np.ndarray, times: np.ndarray) -> np.ndarray:
+        return 1 - np.transpose([model.predict_risk(x, time) for time in times])
 
     rows = []
     for seed in range(5):
         new, _, hazards = simulate.competing(2000, 100)
         times = np.linspace(0.5, 20, 40)
-        for name, (model, encode) in both(*simulate.competing(6000, seed)[:2], n_causes=2).items():
-            cif, survival = (
-                model.predict_cif(encode(new), times),
-                model.predict_surv(encode(new), times),
-            )
+        for name, model in both(*simulate.competing(6000, seed)[:2], n_causes=2).items():
+            cif = by_cause(model, "predict_cumulative_incidence", new, times)
+            total = cif.sum(axis=0) + survival(model, new, times).T
             rows += [(name, "incidence", np.abs(cif - simulate.incidence(hazards, times)).mean())]
-            rows += [(name, "sum to 1", np.abs(cif.sum(axis=0) + survival.T - 1).max())]
-        for name, (model, encode) in both(*simulate.delayed(6000, seed)).items():
-            error = model.predict_surv(encode(new[:, :2]), times / 2) - simulate.weibull_survival(
+            rows += [(name, "sum to 1", np.abs(total - 1).max())]
+        for name, model in both(*simulate.delayed(6000, seed)).items():
+            error = survival(model, new[:, :2], times / 2) - simulate.weibull_survival(
                 new, times / 2
             )
             rows += [(name, "survival under delayed entry", np.abs(error).mean())]
-        for name, (model, encode) in both(*simulate.recurrent(1850, seed)).items():
-            count = model.predict_expected_events(encode(new[:, :1]), 4).mean()
-            rows += [
-                (
-                    name,
-                    "recurrent count, relative",
-                    abs(count / (2 * np.exp(new[:, 0] / 2)).mean() - 1),
-                )
-            ]
+        for name, model in both(*simulate.recurrent(1850, seed)).items():
+            count = by_cause(model, "predict_expected_events", new[:, :1], 4).mean()
+            error = count / (2 * np.exp(new[:, 0] / 2)).mean() - 1
+            rows += [(name, "recurrent count, relative", abs(error))]
     table = pd.DataFrame(rows, columns=["model", "error", "value"])
     print(table.pivot_table("value", "error", "model", "max").to_string(float_format="%.2g"))
 

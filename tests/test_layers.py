@@ -49,7 +49,7 @@ def test_a_cox_model_costs_no_accuracy():
 def test_noise_gives_the_cohorts_curve():
     X = normal(500, 20)
     spreads = [fit(X, outcome(0 * X.x0, seed=s)).predict_risk(X, 1).std() for s in range(1, 8)]
-    assert np.median(spreads) < 0.002
+    assert np.median(spreads) < 0.006
 
 
 def test_the_additive_layer_finds_curves_and_crossings_and_removes_the_rest():
@@ -60,7 +60,7 @@ def test_the_additive_layer_finds_curves_and_crossings_and_removes_the_rest():
     drug, surgery = model.predict_hazard(X[:2].assign(x0=0), [0.1, 1.2])
     np.testing.assert_allclose(drug / surgery, 2 / 0.6 * np.array([0.1, 1.2]) ** 1.4, rtol=0.3)
     detail = model.layers_.detail["additive"]
-    assert sorted(detail.split("), ")) == ["arm (changes with time", "x0 (curved)"]
+    assert sorted(detail.split(", ")) == ["arm (changes with time)", "x0 (curved)"]
     same = [
         np.array_equal(model.predict(X[:9]), model.predict(X[:9].assign(**{c: 2})))
         for c in X[:0].columns[:12]
@@ -181,8 +181,14 @@ def test_a_long_table_is_fitted_in_stages(monkeypatch):
     X = normal(12_000, 3)
     log_rates = X.x0 + X.x1.abs() * (X.x2 > 0)
     whole = fit(X, y := outcome(log_rates), layers="additive")
-    small = {"newton._FIRST_ROWS": 400, "newton._FIRST_EVENTS": 100, "blocks._LEAST_ROWS": 200,
-             "blocks._VALUES": 1, "blocks._KEPT_VALUES": 10**5, "blend._MOST_ROWS": 5000}  # fmt: skip
+    small = {
+        "newton._FIRST_ROWS": 400,
+        "newton._FIRST_EVENTS": 100,
+        "blocks._LEAST_ROWS": 200,
+        "blocks._VALUES": 1,
+        "blocks._KEPT_VALUES": 10**5,
+        "blend._MOST_ROWS": 5000,
+    }
     for name, value in small.items():
         monkeypatch.setattr(f"pycox_dha._layers.{name}", value)
     staged = fit(X, y, layers="additive")

@@ -126,7 +126,7 @@ class _Fit:
         if self.n_events < _LEAST_EVENTS:
             return f"under {_LEAST_EVENTS} events"
         others = self.records[1:]
-        if len(others) == 2 and sum(max(r.gain, 0) for r in others) < 1 and not self._averages:
+        if len(others) == 2 and all(r.gain <= r.error for r in others) and not self._averages:
             return "pairs and trees found nothing"
         return ""
 
