@@ -19,7 +19,8 @@ from pycox_dha._data.outcome import Outcome
 
 _MEDIAN_ROWS = 200_000  # a longer table takes its medians from a sample of this many rows
 _BLOCK_VALUES = 2**18
-_MAX_LEVELS, _MAX_CODED_LEVELS = 100, 24  # dummies for one column
+_MAX_LEVELS = 100  # dummies for one column
+_FEW_LEVELS, _MIN_CODED_ROWS = 24, 20  # with `codes`, more levels are numbered, and need more rows
 _MIN_LEVEL_ROWS = 5
 _MISSING, _RARE = "\0missing", "\0rare"
 _DATE_KINDS = ("datetime64", "datetime", "date", "time", "period")
@@ -72,7 +73,7 @@ class TableEncoder(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):
     dtype
         Of the matrix. The arithmetic is in double precision regardless.
     codes
-        Whether to keep every level apart. A category with more levels than dummies then also has
+        Whether to keep every level apart. A category with over 24 levels then also has
         a column of level numbers at the end of the matrix, with -1 for an unseen level.
     """
 
@@ -132,7 +133,7 @@ class TableEncoder(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):
             if gaps.any():
                 scaled[gaps] = 0
                 n_gaps += gaps.sum(axis=0)
-            np.clip(scaled, -1e30, 1e30, out=matrix[rows, : len(median)])
+            np.clip(scaled, -1e15, 1e15, out=matrix[rows, : len(median)])
             matrix[rows, len(median) : width] = gaps[:, self.flagged_] - self.gap_shares_
         for i in (2 * n_gaps > len(frame)).nonzero()[0]:
             if factor[i]:  # A constant has no effect.
@@ -251,15 +252,19 @@ class TableEncoder(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):
             median = np.median(values, axis=0)
             # Skipping gaps is slow, so only the columns that have some pay for it.
             median[np.isnan(median)] = pd.DataFrame(values[:, np.isnan(median)]).median().fillna(0)
+            # One wild value must not push the others out of single precision's range.
+            probe = np.sort(np.abs(np.nan_to_num(values[:: 1 + len(values) // 1000] - median)), 0)
+            usual = probe[len(probe) * 3 // 4]
             scaler, varies = StandardScaler(), np.zeros(len(median), bool)
             for _, values in self._blocks(frame):
                 missing = np.isnan(values)
                 # One memory layout, because the order of a sum decides its last digit.
                 centred = np.ascontiguousarray(np.where(missing, 0, values - median))
-                scaler.partial_fit(centred)
+                scaler.partial_fit(centred.clip(-1e100, 1e100))
                 varies |= (np.abs(centred) > 4 * np.finfo(float).eps * np.abs(median)).any(axis=0)
                 gaps += missing.sum(axis=0)
-            self.scaling_ = np.stack([median, varies / scaler.scale_])
+            scale = np.minimum(scaler.scale_, np.where(usual > 0, 1e6 * usual, np.inf))
+            self.scaling_ = np.stack([median, varies / scale])
         self.flagged_ = np.flatnonzero((gaps > 0) & (gaps < len(frame)))
         self.gap_shares_ = gaps[self.flagged_] / len(frame)
 
@@ -291,15 +296,17 @@ class TableEncoder(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):
         counts = np.bincount(codes, minlength=len(levels))
         seen = np.flatnonzero(counts)
         named = pd.Series(levels[seen][levels[seen] != _MISSING])
-        _refuse_misleading_text(column, named, 0.95 if self.codes else 0.5)
+        # A level that one row has gets no effect under `codes`, so there an id does no harm.
+        most = (1 if column.dtype == "category" else 0.95) if self.codes else 0.5
+        _refuse_misleading_text(column, named, most)
         # Rare levels, and those past the commonest, share the last dummy.
-        most = _MAX_CODED_LEVELS if self.codes else _MAX_LEVELS
+        is_coded = self.codes and len(seen) > _FEW_LEVELS
         sizes = counts
         if subjects is not None:
             sizes = np.bincount(pd.unique(subjects * len(levels) + codes) % len(levels))
-        shared = (sizes[seen] < _MIN_LEVEL_ROWS) & (not self.codes or len(seen) > most)
-        if len(seen) > most:
-            shared[np.argsort(sizes[seen], kind="stable")[: 1 - most]] = True
+        shared = sizes[seen] < (_MIN_CODED_ROWS * is_coded if self.codes else _MIN_LEVEL_ROWS)
+        if len(seen) > _MAX_LEVELS:
+            shared[np.argsort(sizes[seen], kind="stable")[: 1 - _MAX_LEVELS]] = True
         dummy = np.where(shared, np.count_nonzero(~shared), np.cumsum(~shared) - 1)
         names = np.full(dummy.max() + 1, _RARE, dtype=object)
         alone = np.bincount(dummy)[dummy] == 1
@@ -308,7 +315,7 @@ class TableEncoder(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):
         rows = np.vstack([np.eye(len(shares)) - shares, np.zeros_like(shares)])
         # The second of two levels says all that the first does.
         first = int(len(shares) == 2 or (self.drop_first and len(shares) > 2))
-        coded = {"dummies": np.append(dummy, -1)} if self.codes and shared.any() else {}
+        coded = {"dummies": np.append(dummy, -1)} if is_coded else {}
         return coded | {
             "known": dict(
                 zip(levels[seen], range(len(seen)) if coded else dummy.tolist(), strict=True)

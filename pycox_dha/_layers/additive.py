@@ -37,15 +37,16 @@ class Design:
 
     @property
     def n_own(self) -> int:
-        """The number of lines and waves. Wave ``w`` of column ``c`` is feature ``w p + c``."""
-        return (1 + len(self.columns.trends)) * len(self.used)
+        """The number of lines and waves."""
+        return len(self.used) + self.columns.trends[:, 0].size
 
     def __call__(self, matrix: np.ndarray) -> np.ndarray:
         """Return the features of a `matrix`, shape (features, n)."""
         features = np.empty((len(self), len(matrix)), np.float32)
         own, axes, pairs = np.split(features, [self.n_own, self.n_own + len(self.axes)])
-        own = own.reshape(1 + len(self.columns.trends), len(self.used), len(matrix))
-        lines = self.columns.features(np.ascontiguousarray(matrix.T[self.used]), own)[0]
+        lines = self.columns.features(np.ascontiguousarray(matrix.T[self.used]), own)[
+            : len(self.used)
+        ]
         np.matmul(self.axes, lines, out=axes)
         np.multiply(lines[self.pairs[0]], lines[self.pairs[1]], out=pairs)
         return features
@@ -65,12 +66,12 @@ class Additive:
         """Return the same function, with the axes spread over the lines and nothing unused."""
         design, p = self.design, len(self.design.used)
         own, axes, pairs = np.split(self.table, [design.n_own, design.n_own + len(design.axes)], 2)
-        own = own.reshape(*own.shape[:2], 1 + len(design.columns.trends), p).copy()
-        own[:, :, 0] += axes @ design.axes
-        paired, needed = pairs.any(axis=(0, 1)), np.asarray(own.any(axis=(0, 1)))
-        needed[0, design.pairs[:, paired]] = True
-        kept, n_waves = np.flatnonzero(needed.any(axis=0)), needed.nonzero()[0].max(initial=0)
-        own = own[:, :, : 1 + n_waves, kept].reshape(*own.shape[:2], -1)
+        own, origins, q = own.copy(), design.columns.origins, design.columns.trends.shape[2]
+        own[..., :p] += axes @ design.axes
+        paired, needed = pairs.any(axis=(0, 1)), np.flatnonzero(own.any(axis=(0, 1)))
+        kept = np.union1d(origins[needed], design.pairs[:, paired])
+        n_waves = -(-max(needed.max(initial=0) + 1 - p, 0) // max(q, 1))
+        own = own[..., np.flatnonzero(np.isin(origins[: p + n_waves * q], kept))]
         smaller = Design(
             design.used[kept],
             design.columns.take(kept, n_waves),

@@ -20,8 +20,9 @@ class Columns:
         Standardise a column, and give the range beyond which it is held.
     knots, slopes : shapes (k, p) and (k - 1, p)
         A column's place runs from 0 to 1, partly by its rank and partly by its value.
-    trends : shape (waves, 2, p)
-        The mean of each wave and its slope on the line, which are taken out of it.
+    trends : shape (waves, 2, q)
+        The mean of each wave and its slope on the line, which are taken out of it. Only the first
+        ``q`` columns, the numbers, have waves.
     """
 
     centre: np.ndarray
@@ -34,7 +35,7 @@ class Columns:
 
     @classmethod
     def fit(
-        cls, matrix: np.ndarray, is_dummy: np.ndarray, n_waves: int
+        cls, matrix: np.ndarray, is_dummy: np.ndarray, n_waves: int, n_numbers: int
     ) -> tuple["Columns", np.ndarray]:
         """Learn from a `matrix`, shape (n, p), and count each column's distinct values."""
         x = np.ascontiguousarray(matrix[:: 1 + len(matrix) // _MOST_ROWS].T)
@@ -59,9 +60,15 @@ class Columns:
         )
         slopes = np.divide(rises, steps, out=np.zeros_like(steps), where=steps > 0)
         margin = span / 10 * (n_values > 2)
-        trends = np.zeros((n_waves, 2, len(span)), np.float32)
+        most_values = n_values[:n_numbers].max(initial=0)
+        n_waves = min(n_waves, most_values - 1) * (most_values > 2)
+        trends = np.zeros((n_waves, 2, n_numbers), np.float32)
         columns = cls(centre, factor, knots[0] - margin, knots[-1] + margin, knots, slopes, trends)
-        line, *waves = columns.features(x, np.empty((1 + n_waves, *x.shape), np.float32))
+        features = columns.features(x, np.empty((len(columns.origins), x.shape[1]), np.float32))
+        line, waves = (
+            features[:n_numbers],
+            features[len(x) :].reshape(n_waves, n_numbers, x.shape[1]),
+        )
         mean = line.mean(axis=1)
         line -= mean[:, None]
         for wave, trend in zip(waves, trends, strict=True):
@@ -69,10 +76,20 @@ class Columns:
             trend[0] = wave.mean(axis=1) - trend[1] * mean
         return columns, n_values
 
+    @property
+    def origins(self) -> np.ndarray:
+        """The column of each feature: first the lines, and then each wave of all the numbers."""
+        n_waves, _, n_numbers = self.trends.shape
+        return np.append(np.arange(len(self.centre)), np.tile(np.arange(n_numbers), n_waves))
+
     def take(self, columns: np.ndarray, n_waves: int) -> "Columns":
-        """Return what applies to these columns and their first waves."""
-        fields = vars(self) | {"trends": self.trends[:n_waves]}
-        return Columns(**{name: field[..., columns] for name, field in fields.items()})
+        """Return what applies to these `columns`, in rising order, and their first waves."""
+        fields = {
+            name: field[..., columns] for name, field in vars(self).items() if name != "trends"
+        }
+        return Columns(
+            **fields, trends=self.trends[:n_waves, :, columns[columns < self.trends.shape[2]]]
+        )
 
     def lines(self, x: np.ndarray) -> np.ndarray:
         """Return the standardised columns, with their far tails drawn in."""
@@ -82,21 +99,22 @@ class Columns:
         return z / np.sqrt(1 + np.square(np.square(z / _FARTHEST))) ** 0.5
 
     def places(self, x: np.ndarray) -> np.ndarray:
-        """Return where each value lies in its column, from 0 to 1."""
-        place = np.zeros_like(x)
-        for low, high, slope in zip(self.knots, self.knots[1:], self.slopes, strict=False):
-            part = x.clip(low[:, None], high[:, None])
-            part -= low[:, None]
-            part *= slope[:, None]
+        """Return where each value of the first few columns lies in its own, from 0 to 1."""
+        place, knots = np.zeros_like(x), self.knots[:, : len(x), None]
+        for low, high, slope in zip(knots, knots[1:], self.slopes[:, : len(x), None], strict=False):
+            part = x.clip(low, high)
+            part -= low
+            part *= slope
             place += part
         return place
 
     def features(self, x: np.ndarray, features: np.ndarray) -> np.ndarray:
-        """Fill `features`, (1 + waves, p, n): the line, and ``cos(k pi place)`` less its trend."""
-        line = features[0] = self.lines(x)
-        place = self.places(x) if len(self.trends) else x
-        for k, (mean, slope) in enumerate(self.trends[..., None], 1):
-            wave = np.cos(place * np.float32(k * np.pi), out=features[k])
+        """Fill `features` with the lines, and then each ``cos(k pi place)`` less its trend."""
+        features[: len(x)], q = self.lines(x), self.trends.shape[2]
+        place = self.places(x[:q]) if self.trends.size else x[:q]
+        for k, (mean, slope) in enumerate(self.trends[..., None]):
+            wave = features[len(x) + k * q :][:q]
+            np.cos(place * np.float32((k + 1) * np.pi), out=wave)
             wave -= mean
-            wave -= slope * line
+            wave -= slope * features[:q]
         return features

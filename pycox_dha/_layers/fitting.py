@@ -14,6 +14,7 @@ from pycox_dha._layers.model import Layer, LayeredHazard
 from pycox_dha._layers.newton import Newton
 from pycox_dha._layers.perceptrons import Ramps
 from pycox_dha._layers.shapes import Shapes
+from pycox_dha._layers.spikes import with_group_spikes
 from pycox_dha._layers.summary import Record, describe_pairs, describe_terms
 from pycox_dha._layers.terms import Terms
 from pycox_dha._layers.trees import Trees, grow
@@ -48,7 +49,8 @@ def fit_layers(
 
     Reweighting fits everything again, with each row weighted by its risk under the first fit.
     """
-    shapes = Shapes.on(TimeScale.fit(outcome, "marginal", options.n_causes), outcome)
+    scale = TimeScale.fit(outcome, "marginal", options.n_causes)
+    shapes = Shapes.on(with_group_spikes(scale, matrix, outcome), outcome)
     fit, gamma = _Fit(matrix, layout, outcome, shapes, options), 1.0
     if options.gamma != 1:
         weights, gamma = harmonic_weights(fit.model, matrix, outcome, options.gamma, options.eps)
@@ -72,7 +74,6 @@ class _Fit:
         names = [name for name in learners if name in options.layers]
         with tqdm(total=1 + len(names), desc="Layers", disable=not options.verbose) as bar:
             self._additive(matrix, layout, as_counts(outcome, shapes), shapes)
-            n_layers = len(self.model.layers)
             bar.update()
             for name in names:
                 if reason := self._reason_to_skip(name):
@@ -82,8 +83,7 @@ class _Fit:
                 else:
                     learners[name]()
                 bar.update()
-        if len(self.model.layers) > n_layers:
-            self._level()
+        self.model = self.blend.calibrated(self.model, self.terms.design.none())
 
     def _additive(
         self, matrix: np.ndarray, layout: Layout, outcome: Outcome, shapes: Shapes
@@ -100,34 +100,41 @@ class _Fit:
             kinds += terms.pairs(newton.regressions) if has_pairs else []
             newton.offer(kinds, terms.design)
         newton.run()
-        share = newton.chance_of_signal() if self.is_additive else 1.0
-        self.model = newton.model().shrunk(share)
         self.inputs = terms.inputs(newton.regressions if self.is_additive else None)
-        self.blend, plain = Blend(matrix, newton.blocks.outcome, shapes), newton.less("pairs")
-        verdict, found = (
-            self.blend.take_additive(plain, share),
-            (newton.regressions, newton.blocks.design, layout, share),
-        )
+        self.blend = Blend(matrix, newton.blocks.outcome, shapes)
+        self._judge_additive(newton, layout)
+
+    def _judge_additive(self, whole: Newton, layout: Layout) -> None:
+        """Take the additive fit, with its pairs if they gain on held-out rows."""
+        share = max(whole.chance_of_signal(), 0.01) if self.is_additive else 1.0
+        newton = whole.less("pairs")
+        taken = plain = self.blend.additive(newton, share)
+        self.blend.adopt(plain.members)
+        pairs = Record("pairs", False, 0.0, 0.0, 0.0, "")
+        if newton is not whole:
+            trial = self.blend.additive(whole, share)
+            pairs = replace(pairs, gain=trial.verdict.gain, error=trial.verdict.error)
+            if pairs.gain > 0:
+                newton, taken = whole, trial
+                self.blend.adopt(trial.members)
+                pairs = Record("pairs", True, *trial.verdict, describe_pairs(whole, layout))
+        self.model = taken.model
         if self.is_additive or len(layout.n_levels):
-            name = "additive" if self.is_additive else "levels"
-            self.records.append(Record(name, True, *verdict, describe_terms(*found)))
-        if plain is not newton:
-            verdict = self.blend.take_additive(newton, share)
-            self.records.append(Record("pairs", True, *verdict, describe_pairs(*found)))
-        elif has_pairs:
-            self.records.append(Record("pairs", False, 0.0, 0.0, 0.0, ""))
+            name, (_, gain, error) = "additive" if self.is_additive else "levels", plain.verdict
+            detail = describe_terms(
+                newton, layout, bool(len(layout.n_levels)) and taken.level_share > 0.1
+            )
+            self.records.append(
+                Record(name, bool(self.model.layers), taken.verdict.share, gain, error, detail)
+            )
+        self.records += [pairs] * ("pairs" in self.options.layers)
 
     def _reason_to_skip(self, name: str) -> str:
         """Say why a layer will not earn its place beside the additive one, if that is plain."""
         if not len(self.inputs):
             return "no column varies"
-        if not self.is_additive:
-            return ""
-        if self.n_events < _LEAST_EVENTS:
+        if self.is_additive and self.n_events < _LEAST_EVENTS:
             return f"under {_LEAST_EVENTS} events"
-        others = self.records[1:]
-        if len(others) == 2 and all(r.gain <= r.error for r in others) and not self._averages:
-            return "pairs and trees found nothing"
         return ""
 
     @property
@@ -162,7 +169,10 @@ class _Fit:
         from pycox_dha._layers.net_training import train
 
         blend, options = self.blend, self.options
-        starts = [blend.start(k, 1 + blend.shapes.n_smooth) for k in range(len(blend.members))]
+        # With no sign of an interaction, it looks only at the bare residual, and soon gives up.
+        is_hopeful = self._averages or any(r.gain > r.error for r in self.records[1:])
+        n_shapes = (1 + blend.shapes.n_smooth) * is_hopeful
+        starts = [blend.start(k, n_shapes) for k in range(len(blend.members))]
         ramps, residuals = (
             Ramps.of(self.terms.design.columns, self.inputs),
             [s.residual for s in starts],
@@ -187,11 +197,3 @@ class _Fit:
         if kept := gain > (0 if self._averages else error):
             self.model = self.blend.accept(self.model, layer, starts, members, share)
         self.records.append(Record(name, kept, share * kept, gain, error, detail * kept))
-
-    def _level(self) -> None:
-        """Fit the baseline again, so that expected and observed events agree over time."""
-        blend, model, none = self.blend, self.model, self.terms.design.none()
-        blocks = Blocks(blend.matrix, blend.outcome, blend.shapes.scale, none, none.used)
-        newton = Newton(blocks, blend.shapes, (model, model.effects(blend.matrix)))
-        newton.run()
-        self.model = replace(model, baseline=newton.model().baseline)

@@ -77,6 +77,16 @@ class LayeredHazard:
         baseline = self.shapes.cohort + share * (self.baseline - self.shapes.cohort)
         return replace(self, baseline=baseline, shares=share * self.shares)
 
+    def scaled(self, kind: type, factor: float) -> Self:
+        """Return this with the layers of one `kind` multiplied by a `factor`."""
+        shares = self.shares.copy()
+        shares[[isinstance(layer, kind) for layer in self.layers]] *= factor
+        return replace(self, shares=shares)
+
+    def shifted(self, by: np.ndarray) -> Self:
+        """Return this with `by` added to the baseline."""
+        return replace(self, baseline=self.baseline + by.astype(np.float32))
+
     def log_rates(self, matrix: np.ndarray) -> np.ndarray:
         """Return the log hazards on the clock, shape (n_causes, nodes, n)."""
         return self.shapes.log_rates(self.effects(matrix), self.baseline)

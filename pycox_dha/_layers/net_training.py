@@ -17,6 +17,7 @@ from pycox_dha._training.ranks import default_device
 
 _WIDTH, _DROPOUT = 64, 0.2
 _CHECK_STEPS, _PATIENCE_STEPS, _MOST_STEPS = 10, 40, 5000
+_PLATEAU_STEPS = 120
 _HELD_ROWS = 2**14
 
 
@@ -66,7 +67,9 @@ def train(
         live = _initial(n_members, len(columns), n_causes * len(waves), where)
         optimizer = torch.optim.AdamW(live, 0.007, weight_decay=0.05, fused=True)
         average, best = ([p.detach().clone() for p in live] for _ in range(2))
-        highest, last_gain, step, last_step = 0.0, 0.0, 0, 0
+        highest, last_gain, step = 0.0, 0.0, 0
+        # An interaction with no main effects shows only after a plateau.
+        last_step = min(int(residuals[0].events.sum()) // 12, _PLATEAU_STEPS)
         while step - last_step < max(_PATIENCE_STEPS, last_step // 4) and step < _MOST_STEPS:
             draws = [rng.choice(own, (_CHECK_STEPS, size)) for own in taught]
             for batch in map(take, tensor(np.stack(draws, 1))):
@@ -78,7 +81,7 @@ def train(
                     torch._foreach_lerp_(average, live, 9 / (step + 8))
             if (gain := _gain(average, held, basis)) > highest:
                 highest, best = gain, [p.clone() for p in average]
-            if gain > last_gain + max(0.5, gain / 200):
+            if gain > last_gain + (max(0.5, gain / 200) if last_gain else 3):
                 last_gain, last_step = gain, step
     weights, biases = ([p.cpu().numpy() for p in part] for part in _gated(best))
     for last in (weights[-1], biases[-1]):

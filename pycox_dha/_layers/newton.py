@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -20,6 +20,8 @@ _FIRST_ROWS, _FIRST_EVENTS = 40_000, 8_000  # on a longer table, the first steps
 _SAFE_STEP = 0.02  # in any coefficient, within which the quadratic needs no checking
 _ODDS = 30.0  # that a table's covariates matter at all
 
+LogRates = Callable[[slice | np.ndarray], np.ndarray]
+
 
 class Newton:
     """Fits every cause's `Regression` to some blocks of rows.
@@ -27,17 +29,18 @@ class Newton:
     Parameters
     ----------
     others
-        A model to correct, with its effects on the rows. The default is the cohort's hazard.
+        Gives some rows' log rates under a model to correct. The default is the cohort's hazard.
+
+    Attributes
+    ----------
+    quadratics, information
+        Each cause's, as of the end of the last `run`.
     """
 
-    def __init__(
-        self, blocks: Blocks, shapes: Shapes, others: tuple[LayeredHazard, np.ndarray] | None = None
-    ) -> None:
-        self.blocks, self.shapes = blocks, shapes
-        self._baseline = others[0].baseline if others else shapes.cohort
-        self._effects = others[1] if others else None
+    def __init__(self, blocks: Blocks, shapes: Shapes, others: LogRates | None = None) -> None:
+        self.blocks, self.shapes, self._others = blocks, shapes, others
         self.regressions = [Regression.of_baseline(shapes, blocks.category)] * len(shapes.cohort)
-        self._quadratics: list[Quadratic] = []
+        self.quadratics, self.information = list[Quadratic](), list[np.ndarray]()
 
     def offer(self, kinds: list[Kind], design: Design, solve: bool = False) -> None:
         """Add candidates for every cause, on a `design` whose first features are as before."""
@@ -57,7 +60,8 @@ class Newton:
     def discount_clusters(self) -> None:
         """Lower the weights as far as a subject's rows repeat what each other say.
 
-        That is by ``sum((a subject's residuals)**2) / sum(residuals**2)``.
+        That is by the sum of ``(a subject's residuals)**2`` over what it would be for independent
+        rows: the rows' own squares, or under recurrent events the events' squared weights.
         """
         old, outcome = self.blocks, self.blocks.outcome
         if outcome.subjects is None:
@@ -65,9 +69,10 @@ class Newton:
         residuals = np.empty(len(outcome))
         for block, fit in self._fits(old.first(len(old))):
             residuals[block.rows] = fit.slope.sum(axis=(0, 1))
-        ratio = np.square(np.bincount(outcome.subjects, residuals)).sum() / (
-            residuals @ residuals + 1e-30
-        )
+        is_event, alone = outcome.events > 0, residuals @ residuals
+        if np.bincount(outcome.subjects, is_event).max() > 1:
+            alone = min(alone, np.square(outcome.weights_or_one[is_event]).sum())
+        ratio = np.square(np.bincount(outcome.subjects, residuals)).sum() / (alone + 1e-30)
         if ratio > 1.1:
             outcome = replace(outcome, weights=outcome.weights_or_one / ratio)
             self.blocks = Blocks(old.matrix, outcome, old.scale, old.design, old.n_levels)
@@ -82,7 +87,7 @@ class Newton:
     def without(self, rows: np.ndarray) -> LayeredHazard:
         """Return the `model` that leaves out `rows`, by one step from the end of a `run`."""
         parts = zip(
-            self.regressions, self._quadratics, self._sweep(self.blocks.of(rows))[1], strict=True
+            self.regressions, self.quadratics, self._sweep(self.blocks.of(rows))[1], strict=True
         )
         return self.model([r.at_top(whole.without(r.quadratic(sums))) for r, whole, sums in parts])
 
@@ -112,8 +117,9 @@ class Newton:
         for count in range(most + 1):
             earlier = self.regressions
             steps = list(map(Regression.step, earlier, sums))
-            self._quadratics, freedom = (
-                [s.quadratic for s in steps],
+            self.quadratics = [s.quadratic for s in steps]
+            self.information, freedom = (
+                [s.information for s in sums],
                 sum(s.top.freedom for s in steps),
             )
             gain, waiting = sum(s.gain for s in steps), sum(s.waiting for s in steps)
@@ -158,16 +164,14 @@ class Newton:
             effects = table @ block.features
             if block.levels is not None:
                 effects[:, 0] += levels @ block.levels
-            if self._effects is not None:
-                effects += self._effects[..., block.rows]
-            yield block, block.likelihood(self.shapes.log_rates(effects, baseline))
+            log_rates = self.shapes.log_rates(effects, baseline)
+            if self._others is not None:
+                log_rates += self._others(block.rows)
+            yield block, block.likelihood(log_rates)
 
     def _arrays(self, regressions: list[Regression]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return each cause's table of coefficients, its levels and its baseline."""
         table = np.stack([r.table(len(self.blocks.design)) for r in regressions])
         levels = np.array([r.levels for r in regressions], np.float32)
-        return (
-            table,
-            levels,
-            self._baseline + np.array([r.baseline() for r in regressions], np.float32),
-        )
+        baseline = np.array([r.baseline() for r in regressions], np.float32)
+        return table, levels, baseline if self._others else baseline + self.shapes.cohort

@@ -33,14 +33,15 @@ class Terms:
 
     def __init__(self, matrix: np.ndarray, layout: Layout, shapes: Shapes, n_events: int) -> None:
         self._layout, self._shapes, self._n_events, p = layout, shapes, n_events, len(layout.owners)
-        n_waves = int(np.clip(min(1.5 * np.log2(n_events / 15), 1500 / p), 2, 14))
+        n_waves = int(
+            np.clip(min(1.5 * np.log2(n_events / 15), 1500 / max(layout.first_dummy, 1)), 2, 14)
+        )
         is_dummy = (np.arange(p) >= layout.first_dummy) & (
             np.bincount(layout.owners)[layout.owners] > 1
         )
-        columns, self._n_values = Columns.fit(matrix[:, :p], is_dummy, n_waves)
-        self._waves = np.arange(
-            1, min(1 + n_waves, self._n_values.max() * (self._n_values.max() > 2))
-        )
+        columns, self._n_values = Columns.fit(matrix[:, :p], is_dummy, n_waves, layout.first_dummy)
+        self._waves = np.arange(1, 1 + len(columns.trends))
+        self._is_coded = np.isin(layout.owners, layout.coded)
         self._varied = np.flatnonzero(self._n_values > 1)
         self._n_owners = len(np.unique(layout.owners[self._varied]))
         axes = np.zeros((0, p), np.float32)
@@ -51,14 +52,11 @@ class Terms:
                 lines, min(_MOST_AXES, p // 4), n_iter=2, random_state=0
             )
             axes = (vectors.T * np.sqrt(lines.shape[1]) / (sizes[0] + 1e-6)).astype(np.float32)
-        used = np.arange(p)
-        self.design = Design(
-            used, columns.take(used, len(self._waves)), axes, np.empty((2, 0), int)
-        )
+        self.design = Design(np.arange(p), columns, axes, np.empty((2, 0), int))
 
     def straight(self) -> list[Kind]:
         """Return a constant effect of each line and axis. A large category has levels instead."""
-        plain = self._varied[~np.isin(self._layout.owners[self._varied], self._layout.coded)]
+        plain = self._varied[~self._is_coded[self._varied]]
         axes = np.arange(len(self.design.axes))
         shared = Kind(
             "shared", self.design.n_own + axes, 0 * axes, axes, 1.0 + 0 * axes, *_PRIORS["shared"]
@@ -102,18 +100,22 @@ class Terms:
         return [Kind("pairs", first + each, 0 * each, terms, sizes, usual, absent)]
 
     def inputs(self, regressions: list[Regression] | None) -> np.ndarray:
-        """Return the columns for trees and nets: all, or after an additive fit up to 500.
+        """Return the columns for trees and nets: large categories' dummies, and up to 500 more.
 
         Only an effect that chance cannot explain gives a column precedence. Any weaker choice
         would have seen the held-out rows, and make them favour the new layer.
         """
         if regressions is None:
             return self._varied
-        varied, most = self._varied, int(np.clip(self._n_events / 10, 100, 500))
+        varied, most = (
+            self._varied[~self._is_coded[self._varied]],
+            int(np.clip(self._n_events / 10, 100, 500)),
+        )
         is_chance = self._squares(regressions)[varied] * self._n_events < 4 * np.log(
             len(varied) + 1
         )
-        return np.sort(varied[np.lexsort([varied * _GOLDEN % 1, is_chance])[:most]])
+        chosen = varied[np.lexsort([varied * _GOLDEN % 1, is_chance])[:most]]
+        return np.union1d(chosen, np.setdiff1d(self._varied, varied))
 
     def _relevance(self, regressions: list[Regression]) -> np.ndarray:
         """Return a factor from 0.7 to 2 for each column's variances, by its effects so far."""
@@ -124,7 +126,9 @@ class Terms:
         p, squares = len(self.design.used), np.zeros(len(self.design.used))
         for r in regressions:
             own = r.active[r.features[r.active] < self.design.n_own]
-            squares += np.bincount(r.features[own] % p, r.values[own] ** 2, p)
+            squares += np.bincount(
+                self.design.columns.origins[r.features[own]], r.values[own] ** 2, p
+            )
         return squares
 
     def _kind(
@@ -151,4 +155,5 @@ class Terms:
         terms = self._layout.owners[column] * len(self._shapes.effects) + shape * is_local
         terms, (usual, absent) = np.unique(terms, return_inverse=True)[1], _PRIORS[name]
         usual *= 10 / max(self._n_owners, 10)
-        return Kind(name, wave * len(self.design.used) + column, shape, terms, sizes, usual, absent)
+        first = np.where(wave > 0, len(self.design.used) + (wave - 1) * self._layout.first_dummy, 0)
+        return Kind(name, first + column, shape, terms, sizes, usual, absent)

@@ -56,8 +56,12 @@ def linked(model: LayeredHazard, matrix: np.ndarray, outcome: Outcome) -> Layere
     layout = Layout([], causes, len(causes), causes[:0], causes[:0])
     terms = Terms(scores, layout, shapes, int(np.count_nonzero(outcome.events)))
     blocks = Blocks(scores, as_counts(outcome, shapes), shapes.scale, terms.design, layout.n_levels)
-    newton = Newton(blocks, shapes, (model, effects))
+    newton = Newton(
+        blocks, shapes, lambda rows: shapes.log_rates(effects[..., rows], model.baseline)
+    )
     newton.offer([*terms.straight(), terms.curved()], terms.design, solve=True)
     newton.run()
     link = newton.model()
-    return replace(model, baseline=link.baseline, link=next(iter(link.layers), None))
+    return replace(
+        model, baseline=model.baseline + link.baseline, link=next(iter(link.layers), None)
+    )

@@ -132,6 +132,17 @@ class TimeScale:
         end = self.levels[-1]
         return replace(self, grid=np.union1d(np.clip(readings, 0, end), [0, end]))
 
+    def with_spikes(self, spans: np.ndarray) -> "TimeScale":
+        """Return the same clock, with jumps at both ends of the first `spans`, (k, 2), that fit."""
+        jumps = self.jumps
+        for span in spans:
+            known = np.r_[0, jumps, self.levels[-1]][:, None]
+            margin = 3 * (_after(span, self.median) - span)
+            new = span[(np.abs(span - known) > margin).all(axis=0)]
+            if len(jumps) + len(new) <= _MOST_JUMPS and np.ptp(span) > margin[1]:
+                jumps = np.union1d(jumps, new)
+        return replace(self, jumps=jumps)
+
     def clock(self, times: np.ndarray) -> np.ndarray:
         """Return the clock at `times`. It stands still before `origin`."""
         return self._clock(_fraction(times, self.origin, self.follow_up))
