@@ -114,7 +114,7 @@ class _Fit:
         if newton is not whole:
             trial = self.blend.additive(whole, share)
             pairs = replace(pairs, gain=trial.verdict.gain, error=trial.verdict.error)
-            if pairs.gain > 0:
+            if pairs.gain > 0.5:
                 newton, taken = whole, trial
                 self.blend.adopt(trial.members)
                 pairs = Record("pairs", True, *trial.verdict, describe_pairs(whole, layout))

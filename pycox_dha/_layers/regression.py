@@ -179,7 +179,9 @@ class Regression:
         values = score * new.variances / (1 + new.variances * curvature)
         values[solved] = 1.5 * new.values[solved]  # a margin, so that none goes in and out by turns
         worth = values**2 * curvature / 2
-        active = _worth_solving(worth, self.active)
+        # Among many alike, to keep only those that look large would be to select on noise.
+        ratio = (new.variances * curvature).clip(max=1)
+        active = _worth_solving(np.maximum(worth, ratio**2 / (1 + ratio) / 2), self.active)
         kept = np.zeros(len(worth), bool)
         kept[: rest.start] = kept[active] = True
         waiting = worth[active][new.values[active] == 0].sum()
