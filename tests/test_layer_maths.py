@@ -81,7 +81,7 @@ def newton():
     shapes, layout = shapes_of(outcome, 1), encoder.layout()
     terms = Terms(matrix, layout, shapes, int(events.sum()))
     newton = Newton(Blocks(matrix, outcome, shapes.scale, terms.design, layout.n_levels), shapes)
-    newton.offer(terms.straight(), terms.design, solve=True)
+    newton.offer([terms.straight()], terms.design, solve=True)
     newton.run()
     newton.offer(terms.flexible(newton.regressions) + terms.pairs(newton.regressions), terms.design)
     newton.run()

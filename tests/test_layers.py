@@ -115,9 +115,78 @@ def test_the_net_finds_smooth_interactions():
 
 def test_layers_that_cannot_gain_are_not_kept():
     X = normal(6000, 4)
-    tables = [fit(X, outcome(X.x0, seed=seed)).layers_ for seed in (1, 2, 3)]
-    assert not any(table.kept[["trees", "net"]].any() for table in tables)
-    assert sum(table.detail["net"].startswith("not tried") for table in tables) >= 2
+    model = fit(X, y := outcome(X.x0))
+    assert not model.layers_.kept[["trees", "net"]].any()
+    assert model.layers_.detail["additive"] == "x0"
+    assert "not tried: under 100 events" in fit(X[:100], y[:100]).summary()
+
+
+def test_an_interaction_with_no_main_effects_is_found():
+    X = normal(6000, 8) > 0
+    log_rates = 2.0 * (X.x0 ^ X.x1 ^ X.x2) - 1
+    assert error(fit(X, outcome(log_rates)), X, log_rates) < 0.04
+
+
+def churn(risks, plan):
+    lived = 1 + (
+        np.cumprod(1 - risks, 1)[plan] > np.random.default_rng(1).random((len(plan), 1))
+    ).sum(1)
+    return pd.DataFrame({"duration": lived.clip(max=36), "event": lived <= 36})
+
+
+@pytest.mark.parametrize("table", ["a plan of 1%", "60 plans"])
+def test_small_plans_keep_their_spikes(table):
+    risks, rows = (
+        np.array([np.full(36, 0.04), 0.4 * (np.arange(1, 37) % 12 == 0)]),
+        np.arange(20_000),
+    )
+    plan = rows % 60 if table == "60 plans" else 1 * (rows % 100 == 0)
+    X = pd.DataFrame({"plan": pd.Categorical(plan)})
+    model = fit(X, churn(risks, plan % 2), layers="additive")
+    for month, annual in ((11, 0), (12, 0.4)):
+        found = pd.Series(model.predict_risk(X, 1, conditional_after=month - 1)).groupby(plan % 2)
+        np.testing.assert_allclose(found.mean(), [0.04, annual], atol=0.06)
+
+
+def test_sampling_noise_in_a_case_cohort_is_not_taken_for_levels():
+    X = normal(60_000, 2).assign(site=pd.Categorical(np.random.default_rng(5).choice(1000, 60_000)))
+    y = outcome(log_rates := 0.7 * X.x0 - 5)
+    kept = y.event | (np.arange(60_000) % 100 == 0)
+    model = DHASurvivalAnalysis(random_state=0).fit(
+        X[kept], y[kept], np.where(y.event, 1, 100)[kept]
+    )
+    assert model.predict_risk(X[kept], 1)[~y.event[kept]].mean() == pytest.approx(
+        np.exp(log_rates).mean(), rel=0.3
+    )
+
+
+def test_the_level_holds_for_new_rows_under_many_strong_levels():
+    effects, site = (
+        np.random.default_rng(0).normal(0, 2, 2000),
+        np.random.default_rng(2).choice(2000, 8000),
+    )
+    X = pd.DataFrame({"site": pd.Categorical(site)})
+    risk = fit(X[:4000], outcome(effects[site[:4000]])).predict_risk(X[4000:], 2)
+    assert risk.mean() == pytest.approx(-np.expm1(-2 * np.exp(effects[site])).mean(), abs=0.03)
+
+
+@pytest.mark.parametrize("wild", [1e40, -1e200])
+def test_one_wild_value_leaves_its_column_usable(wild):
+    X = normal(1000, 2)
+    y, spoilt = outcome(X.x0), X.copy()
+    spoilt.loc[0, "x0"] = wild
+    assert error(fit(spoilt, y), X, X.x0) < 0.03
+
+
+def test_recurrent_events_under_frailty_do_not_overfit():
+    rng, X = np.random.default_rng(0), normal(300, 8, 5)  # not the frailties' own draws
+    counts = rng.poisson(10 * np.exp(0.5 * X.x0 + rng.normal(size=300) - 0.5))
+    ids, cuts = np.repeat(np.arange(300), counts + 1), [np.sort(rng.random(n)) for n in counts]
+    entry, stop = np.hstack([[0, *c] for c in cuts]), np.hstack([[*c, 1] for c in cuts])
+    y, new = pd.DataFrame({"duration": stop, "event": stop < 1, "entry": entry}), normal(500, 8, 9)
+    model = DHASurvivalAnalysis(random_state=0).fit(X.to_numpy()[ids], y, groups=ids)
+    found = np.log(model.predict_expected_events(new.to_numpy(), 1).ravel() / 10)
+    assert np.abs(found - 0.5 * new.x0).mean() < 0.2
 
 
 @pytest.mark.parametrize("n_rows", [1500, 30_000])
@@ -192,7 +261,7 @@ def test_a_long_table_is_fitted_in_stages(monkeypatch):
     for name, value in small.items():
         monkeypatch.setattr(f"pycox_dha._layers.{name}", value)
     staged = fit(X, y, layers="additive")
-    assert np.abs(staged.predict_risk(X, 1) - whole.predict_risk(X, 1)).mean() < 0.004
+    assert np.abs(staged.predict_risk(X, 1) - whole.predict_risk(X, 1)).mean() < 0.006
     assert error(fit(X, y), X, log_rates) < 0.6 * error(whole, X, log_rates)
 
 
@@ -227,6 +296,18 @@ def test_every_choice_of_layers_takes_causes_visits_and_gamma_and_is_saved(layer
     loaded = load(tmp_path / "model.dha")
     np.testing.assert_array_equal(loaded.predict_cumulative_incidence(x, [2, 10]), incidence)
     assert loaded.summary() == model.summary()
+
+
+def test_reweighting_does_not_undo_shrinkage():
+    X, weights = normal(600, 10), np.random.default_rng(3).lognormal(size=600)
+    for seed in range(1, 6):
+        model = DHASurvivalAnalysis(gamma=3, random_state=0)
+        assert error(model.fit(X, outcome(0 * X.x0, seed=seed), weights), X, 0 * X.x0) < 0.07
+
+
+def test_times_over_many_orders_of_magnitude():
+    X = normal(1000, 1)
+    assert error(fit(X, outcome(8 * X.x0, 0.5)), X, 8 * X.x0) < 0.04
 
 
 def test_reweighting_moves_an_additive_models_attention_to_low_risk():

@@ -31,7 +31,7 @@ class Verdict(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """An additive fit as judged: the whole model, its members, and its levels' share."""
+    """An additive fit as judged: the model, its members, and what its levels were shrunk by."""
 
     model: LayeredHazard
     members: list[LayeredHazard]
@@ -57,13 +57,15 @@ class Blend:
     members
     """
 
-    def __init__(self, matrix: np.ndarray, outcome: Outcome, shapes: Shapes) -> None:
+    def __init__(
+        self, matrix: np.ndarray, outcome: Outcome, shapes: Shapes, every_fold: bool
+    ) -> None:
         self._n_rows = n = len(matrix)
         self._rows = np.linspace(0, n - 1, min(n, _MOST_ROWS)).round().astype(int)
         self.matrix = matrix if n <= _MOST_ROWS else matrix[self._rows]
         self.outcome, self.shapes = outcome.take(self._rows), shapes
         self.folds = assign_folds(self.outcome, _FOLDS, 0)
-        n_members = int(np.clip(round(_MEMBER_ROWS / n), 1, _FOLDS))
+        n_members = _FOLDS if every_fold else int(np.clip(round(_MEMBER_ROWS / n), 1, _FOLDS))
         self._held = [np.flatnonzero(self.folds == k) for k in range(n_members)]
         self._likelihoods = [Likelihood(shapes.scale, self.outcome.take(h)) for h in self._held]
         self._everyone: Likelihood | None = None
@@ -98,11 +100,17 @@ class Blend:
                 log_rates = self._held_out(members)
         gains = self._values(log_rates) - self._values(self._log_rates)
         verdict = self._verdict(share * kept[Additive], gains)
-        return Trial(model, members, verdict, share * kept[Levels])
+        return Trial(model, members, verdict, kept[Levels])
 
     def adopt(self, members: list[LayeredHazard]) -> None:
         """Make these the members."""
         self.members, self._log_rates = members, self._held_out(members)
+
+    def unseen(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the held-out rows of the whole table, and their members' effects and log rates."""
+        pairs = zip(self.members, self._held, strict=True)
+        effects = np.dstack([member.effects(self.matrix[held]) for member, held in pairs])
+        return self._rows[np.concatenate(self._held)], effects, np.dstack(self._log_rates)
 
     def calibrated(self, model: LayeredHazard, design: Design) -> LayeredHazard:
         """Return `model` with a baseline for rows that it has not seen. `design` has no features.
@@ -186,7 +194,9 @@ class Blend:
     def _levelled(self, log_rates: Sequence[np.ndarray]) -> tuple[float, np.ndarray]:
         """Return about the best likelihood that a shift of each cause gives, and those shifts."""
         fits = [own(logs.copy()) for own, logs in zip(self._likelihoods, log_rates, strict=True)]
-        events, expected = sum(np.sum(fit.residual(), (2, 3), float) for fit in fits).clip(0) + 0.1
+        events, expected = (
+            np.sum([np.sum(fit.residual(), (2, 3), float) for fit in fits], 0).clip(0) + 0.1
+        )
         shift = np.log(events / expected)
         gain = events @ shift + np.sum(expected - events)
         return sum(fit.values.sum() for fit in fits) + gain, shift[:, None]

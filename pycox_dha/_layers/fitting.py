@@ -26,6 +26,7 @@ LAYERS = ("additive", "pairs", "trees", "net")
 _LEAST_EVENTS = 100  # for trees and nets beside the additive layer
 _MANY_EVENTS = 3000  # from which averaging gains nothing, and what is left to learn shows
 _LEAST_SIGNAL = 50.0  # the additive layer's gain, below which averaging gains nothing
+_LEAST_LEVEL_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -55,20 +56,21 @@ def fit_layers(
     if options.gamma != 1:
         weights, gamma = harmonic_weights(fit.model, matrix, outcome, options.gamma, options.eps)
     if gamma == 1:
-        return fit.model, fit.records, 1.0
+        return fit.blend.calibrated(fit.model, fit.terms.design.none()), fit.records, 1.0
     fit = _Fit(matrix, layout, replace(outcome, weights=weights), shapes, options)
-    return linked(fit.model, matrix, outcome), fit.records, gamma
+    return linked(fit.model, fit.blend, outcome), fit.records, gamma
 
 
 class _Fit:
     """One pass through the layers, which leaves a `model` and its `records`."""
+
+    model: LayeredHazard
 
     def __init__(
         self, matrix: np.ndarray, layout: Layout, outcome: Outcome, shapes: Shapes, options: Options
     ) -> None:
         self.options, self.records = options, list[Record]()
         self.n_events = int(np.count_nonzero(outcome.events))
-        self.terms = Terms(matrix, layout, shapes, self.n_events)
         self.is_additive = "additive" in options.layers
         learners = {"trees": self._trees, "net": self._net}
         names = [name for name in learners if name in options.layers]
@@ -83,29 +85,32 @@ class _Fit:
                 else:
                     learners[name]()
                 bar.update()
-        self.model = self.blend.calibrated(self.model, self.terms.design.none())
 
     def _additive(
         self, matrix: np.ndarray, layout: Layout, outcome: Outcome, shapes: Shapes
     ) -> None:
         """Fit the baseline, the levels of large categories, and any additive terms and pairs."""
-        terms, has_pairs = self.terms, "pairs" in self.options.layers
+        self.terms = terms = Terms(matrix, layout, shapes, self.n_events)
         design = terms.design if self.is_additive else terms.design.none()
         newton = Newton(Blocks(matrix, outcome, shapes.scale, design, layout.n_levels), shapes)
         if self.is_additive:
-            newton.offer(terms.straight(), design, solve=len(design.used) <= 100)
+            newton.offer([terms.shared()], design, solve=True)
+            newton.offer([terms.straight()], design, solve=len(design.used) <= 100)
             newton.run(3, rough=True)
             newton.discount_clusters()
             kinds = terms.flexible(newton.regressions)
-            kinds += terms.pairs(newton.regressions) if has_pairs else []
+            kinds += terms.pairs(newton.regressions) if "pairs" in self.options.layers else []
             newton.offer(kinds, terms.design)
         newton.run()
         self.inputs = terms.inputs(newton.regressions if self.is_additive else None)
-        self.blend = Blend(matrix, newton.blocks.outcome, shapes)
-        self._judge_additive(newton, layout)
+        self.blend = Blend(matrix, newton.blocks.outcome, shapes, self.options.gamma != 1)
+        if self._judge_additive(newton, layout) <= _LEAST_LEVEL_SHARE and len(layout.n_levels):
+            # Levels that fit noise have bent the other terms too.
+            self.records.clear()
+            self._additive(matrix, layout._replace(n_levels=layout.n_levels[:0]), outcome, shapes)
 
-    def _judge_additive(self, whole: Newton, layout: Layout) -> None:
-        """Take the additive fit, with its pairs if they gain on held-out rows."""
+    def _judge_additive(self, whole: Newton, layout: Layout) -> float:
+        """Take the additive fit, with its pairs if they gain, and return its levels' share."""
         share = max(whole.chance_of_signal(), 0.01) if self.is_additive else 1.0
         newton = whole.less("pairs")
         taken = plain = self.blend.additive(newton, share)
@@ -121,13 +126,12 @@ class _Fit:
         self.model = taken.model
         if self.is_additive or len(layout.n_levels):
             name, (_, gain, error) = "additive" if self.is_additive else "levels", plain.verdict
-            detail = describe_terms(
-                newton, layout, bool(len(layout.n_levels)) and taken.level_share > 0.1
-            )
+            detail = describe_terms(newton, layout)
             self.records.append(
                 Record(name, bool(self.model.layers), taken.verdict.share, gain, error, detail)
             )
         self.records += [pairs] * ("pairs" in self.options.layers)
+        return taken.level_share
 
     def _reason_to_skip(self, name: str) -> str:
         """Say why a layer will not earn its place beside the additive one, if that is plain."""
@@ -194,6 +198,6 @@ class _Fit:
     ) -> None:
         """Keep a layer that gains on held-out rows, by a standard error unless averaging helps."""
         share, gain, error = verdict
-        if kept := gain > (0 if self._averages else error):
+        if kept := gain > (0 if self._averages else max(error, 1)):
             self.model = self.blend.accept(self.model, layer, starts, members, share)
         self.records.append(Record(name, kept, share * kept, gain, error, detail * kept))

@@ -51,7 +51,9 @@ class Newton:
     def run(self, most: int = 15, rough: bool = False) -> None:
         """Step until little is left to gain, on ever more rows. A `rough` fit stays with a few."""
         outcome = self.blocks.outcome
-        share = max(_FIRST_ROWS / len(outcome), _FIRST_EVENTS / np.count_nonzero(outcome.events))
+        share = max(
+            _FIRST_ROWS / len(outcome), _FIRST_EVENTS / (1 + np.count_nonzero(outcome.events))
+        )
         for part in [part for part in (share, 8 * share) if part < 0.3] + [1.0]:
             self._iterate(math.ceil(part * len(self.blocks)), most)
             if rough:
@@ -77,19 +79,31 @@ class Newton:
             outcome = replace(outcome, weights=outcome.weights_or_one / ratio)
             self.blocks = Blocks(old.matrix, outcome, old.scale, old.design, old.n_levels)
 
-    def model(self, regressions: list[Regression] | None = None) -> LayeredHazard:
+    def model(self) -> LayeredHazard:
         """Return the baseline with the additive layer and the levels."""
-        table, levels, baseline = self._arrays(regressions or self.regressions)
+        table, levels, baseline = self._arrays()
         model = replace(LayeredHazard.of_cohort(self.shapes), baseline=baseline)
         model = model.plus(Additive(self.blocks.design, table).pruned()) if table.any() else model
         return model.plus(Levels(self.blocks.firsts, levels)) if levels.any() else model
 
     def without(self, rows: np.ndarray) -> LayeredHazard:
-        """Return the `model` that leaves out `rows`, by one step from the end of a `run`."""
-        parts = zip(
-            self.regressions, self.quadratics, self._sweep(self.blocks.of(rows))[1], strict=True
-        )
-        return self.model([r.at_top(whole.without(r.quadratic(sums))) for r, whole, sums in parts])
+        """Return the `model` that leaves out `rows`, by one step from the end of a `run`.
+
+        They should lose about a fifth of the free coefficients in log-likelihood. If they lose far
+        more, the step may have gone wild, and the other rows are fitted in earnest.
+        """
+        other, (value, sums) = copy.copy(self), self._sweep(self.blocks.of(rows))
+        parts = zip(self.regressions, self.quadratics, sums, strict=True)
+        other.regressions = [r.at_top(whole.without(r.quadratic(own))) for r, whole, own in parts]
+        loss = value - sum(fit.values.sum() for _, fit in other._fits(self.blocks.of(rows)))
+        if not loss < 10 + 2 * sum(r.freedom for r in self.regressions):
+            old, rest = self.blocks, np.delete(np.arange(len(self.blocks.matrix)), rows)
+            other.regressions = self.regressions
+            other.blocks = Blocks(
+                old.matrix[rest], old.outcome.take(rest), old.scale, old.design, old.n_levels
+            )
+            other.run(4)
+        return other.model()
 
     def less(self, name: str) -> "Newton":
         """Return the fit without the kinds of this `name`, which is this one if they are all 0."""
@@ -159,7 +173,7 @@ class Newton:
         return value, sums
 
     def _fits(self, blocks: Iterable[Block]) -> Iterator[tuple[Block, Fit]]:
-        table, levels, baseline = self._arrays(self.regressions)
+        table, levels, baseline = self._arrays()
         for block in blocks:
             effects = table @ block.features
             if block.levels is not None:
@@ -169,8 +183,9 @@ class Newton:
                 log_rates += self._others(block.rows)
             yield block, block.likelihood(log_rates)
 
-    def _arrays(self, regressions: list[Regression]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return each cause's table of coefficients, its levels and its baseline."""
+        regressions = self.regressions
         table = np.stack([r.table(len(self.blocks.design)) for r in regressions])
         levels = np.array([r.levels for r in regressions], np.float32)
         baseline = np.array([r.baseline() for r in regressions], np.float32)

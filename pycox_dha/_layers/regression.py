@@ -151,9 +151,11 @@ class Regression:
     @property
     def names(self) -> np.ndarray:
         """The name of each coefficient's kind."""
-        return np.repeat(
-            ["baseline", *(k.name for k in self.kinds)], [1, *(len(k.terms) for k in self.kinds)]
-        )
+        return np.repeat(["baseline", *(kind.name for kind in self.kinds)], self._counts)
+
+    @property
+    def _counts(self) -> list[int]:
+        return [1, *(len(kind.terms) for kind in self.kinds)]
 
     def at_top(self, quadratic: Quadratic) -> Self:
         """Return this with the values that are likeliest under its priors."""
@@ -180,8 +182,10 @@ class Regression:
         values[solved] = 1.5 * new.values[solved]  # a margin, so that none goes in and out by turns
         worth = values**2 * curvature / 2
         # Among many alike, to keep only those that look large would be to select on noise.
-        ratio = (new.variances * curvature).clip(max=1)
-        active = _worth_solving(np.maximum(worth, ratio**2 / (1 + ratio) / 2), self.active)
+        most = int(min(_MOST_NEW + 2 * quadratic.hessian[0, 0], _MOST_SOLVED))  # twice the events
+        is_many = [k.name == "straight" and 50 < len(k.terms) < most for k in self.kinds]
+        ratio = (new.variances * curvature).clip(max=1) * np.repeat([0, *is_many], self._counts)
+        active = _worth_solving(np.maximum(worth, ratio**2 / (1 + ratio) / 2), self.active)[:most]
         kept = np.zeros(len(worth), bool)
         kept[: rest.start] = kept[active] = True
         waiting = worth[active][new.values[active] == 0].sum()
@@ -265,11 +269,14 @@ class Step(NamedTuple):
 
 
 def _worth_solving(worth: np.ndarray, active: np.ndarray) -> np.ndarray:
-    """Return all candidates but those whose total `worth` is slight. Their number can double."""
+    """Return all candidates but those whose total `worth` is slight, the best first.
+
+    Their number can double.
+    """
     ranked = np.argsort(worth, kind="stable")
     slight = 0.01 + 0.003 * np.minimum(worth, 3).sum()
     ranked = ranked[worth[ranked].cumsum() > slight][::-1]
     is_new = np.ones(len(worth), bool)
     is_new[active] = False
     is_new = is_new[ranked]
-    return ranked[~is_new | (is_new.cumsum() <= max(_MOST_NEW, len(active)))][:_MOST_SOLVED]
+    return ranked[~is_new | (is_new.cumsum() <= max(_MOST_NEW, len(active)))]

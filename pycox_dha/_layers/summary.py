@@ -24,11 +24,11 @@ class Record:
     detail: str
 
 
-def describe_terms(newton: Newton, layout: Layout, has_levels: bool) -> str:
+def describe_terms(newton: Newton, layout: Layout) -> str:
     """Name the columns with the clearest effects, and say what kind each has."""
     design, n_smooth, n = newton.blocks.design, newton.shapes.n_smooth, len(layout.names)
     clarity, p = _clarity(newton)[:, : design.n_own], len(design.used)
-    owners, kinds = layout.owners[design.columns.origins], {}
+    owners, kinds = layout.owners[design.columns.origins], dict[str, np.ndarray]()
     for word, shapes, first in (
         ("", slice(1), 0),
         ("curved", slice(1), p),
@@ -38,11 +38,11 @@ def describe_terms(newton: Newton, layout: Layout, has_levels: bool) -> str:
         kinds[word] = np.bincount(owners[first:], clarity[shapes, first:].sum(axis=0), n)
     total, levels = sum(kinds.values()) - kinds["curved"], np.zeros(n)
     for r, quadratic in zip(newton.regressions, newton.quadratics, strict=True):
-        if has_levels:
+        if len(r.levels):
             levels[layout.coded] += np.bincount(
                 r.category, r.levels**2 * quadratic.level_hessian.diagonal()
             )
-    total, sizes, parts = total + levels, dict(zip(layout.coded, layout.n_levels, strict=True)), []
+    total, sizes, parts = total + levels, dict(zip(layout.coded, layout.n_levels, strict=False)), []
     for column in np.argsort(-total, kind="stable")[: np.count_nonzero(total > _CLEAR)]:
         words = [f"{sizes[column]:,} levels"] if column in sizes else []
         words += [word for word, values in kinds.items() if word and values[column] > _CLEAR]

@@ -54,14 +54,16 @@ class Terms:
             axes = (vectors.T * np.sqrt(lines.shape[1]) / (sizes[0] + 1e-6)).astype(np.float32)
         self.design = Design(np.arange(p), columns, axes, np.empty((2, 0), int))
 
-    def straight(self) -> list[Kind]:
-        """Return a constant effect of each line and axis. A large category has levels instead."""
-        plain = self._varied[~self._is_coded[self._varied]]
+    def straight(self) -> Kind:
+        """Return a constant effect of each line. A large category has its levels instead."""
+        return self._kind("straight", self._varied[~self._is_coded[self._varied]], [0], [0])
+
+    def shared(self) -> Kind:
+        """Return a constant effect of each principal axis."""
         axes = np.arange(len(self.design.axes))
-        shared = Kind(
+        return Kind(
             "shared", self.design.n_own + axes, 0 * axes, axes, 1.0 + 0 * axes, *_PRIORS["shared"]
         )
-        return [self._kind("straight", plain, [0], [0]), shared]
 
     def curved(self, prior: np.ndarray | float = 1.0) -> Kind:
         """Return a constant effect of each column's waves."""

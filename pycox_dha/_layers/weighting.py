@@ -7,6 +7,7 @@ from scipy.special import logsumexp
 
 from pycox_dha._data.outcome import Outcome
 from pycox_dha._data.table import Layout
+from pycox_dha._layers.blend import Blend
 from pycox_dha._layers.blocks import Blocks
 from pycox_dha._layers.model import LayeredHazard
 from pycox_dha._layers.newton import Newton
@@ -46,20 +47,20 @@ def harmonic_weights(
     return weights * np.exp(logs - logs.max()), harmonic.gamma
 
 
-def linked(model: LayeredHazard, matrix: np.ndarray, outcome: Outcome) -> LayeredHazard:
+def linked(model: LayeredHazard, blend: Blend, outcome: Outcome) -> LayeredHazard:
     """Add a smooth function of a reweighted model's constant effects, fitted without its weights.
 
-    Expected and observed events then agree at every risk.
+    Expected and observed events then agree at every risk. It is fitted to the `blend`'s held-out
+    effects, because the model's own would ask for its shrinkage to be undone.
     """
-    shapes, effects = model.shapes, model.effects(matrix)
+    shapes, (rows, effects, log_rates) = model.shapes, blend.unseen()
     scores, causes = np.ascontiguousarray(effects[:, 0].T), np.arange(len(effects))
+    outcome = outcome.take(rows)
     layout = Layout([], causes, len(causes), causes[:0], causes[:0])
     terms = Terms(scores, layout, shapes, int(np.count_nonzero(outcome.events)))
     blocks = Blocks(scores, as_counts(outcome, shapes), shapes.scale, terms.design, layout.n_levels)
-    newton = Newton(
-        blocks, shapes, lambda rows: shapes.log_rates(effects[..., rows], model.baseline)
-    )
-    newton.offer([*terms.straight(), terms.curved()], terms.design, solve=True)
+    newton = Newton(blocks, shapes, lambda own: log_rates[..., own])
+    newton.offer([terms.straight(), terms.curved()], terms.design, solve=True)
     newton.run()
     link = newton.model()
     return replace(

@@ -107,11 +107,10 @@ def _ends(
     onward = smooth[-1] - at[-1] * (fit.smooth[-1] - fit.smooth[-2]) / (at[-1] - at[-2])
     shared = np.interp(np.log(knots[1:]), np.append(at, 0), np.append(smooth, onward))
     # Ends of at most twice a cell's mean keep the quadratic between them positive.
-    closes = np.minimum(np.exp(shared + fit.steps), 2 * rates)
-    opens = np.minimum(np.exp(shared[:-1] + fit.steps[1:]), 2 * rates[1:])
+    closes = np.exp(np.minimum(shared + fit.steps, np.log(2 * rates)))
+    opens = np.exp(np.minimum(shared[:-1] + fit.steps[1:], np.log(2 * rates[1:])))
     joined = ~jumps[1:-1]
     closes[:-1][joined] = opens[joined] = np.minimum(closes[:-1], opens)[joined]
-    first = max(
-        2 * rates[0] - closes[0], rates[0] / 10
-    )  # a straight line, as log time has no start
-    return np.stack([np.append(first, opens), closes])
+    # The first cell is a straight line, as log time has no start.
+    first = max(2 * rates[0] - closes[0], rates[0] / 10)
+    return np.maximum([np.append(first, opens), closes], 1e-9 * rates)
