@@ -38,7 +38,7 @@ def run(score: Scorer, args: argparse.Namespace, kept_in: str) -> pd.DataFrame:
     (OUTPUT / kept_in).mkdir(parents=True, exist_ok=True)
     ours = partial(DHASurvivalAnalysis, random_state=0)
     if not args.peers_only:  # imports are not counted
-        x = np.random.default_rng(0).exponential(size=(200, 3))
+        x = np.random.default_rng(0).exponential(size=(400, 3))
         ours().fit(x[:, 1:], Surv.from_arrays(x[:, 0] < 2, x[:, 0]))
     fits = {}
     for name in args.names:

@@ -27,7 +27,7 @@ from pycox_dha.nets import TwoTowerNet
 
 def fit_and_predict(n_rows: int) -> dict[str, float]:
     X, durations, events, _ = kkbox_like(n_rows)
-    DHASurvivalAnalysis().fit(X[:50], (durations[:50], events[:50]))  # imports are not counted
+    DHASurvivalAnalysis().fit(X[:500], (durations[:500], events[:500]))  # imports are not counted
     model, fitting = timed(DHASurvivalAnalysis(random_state=0).fit, X, (durations, events))
     _, predicting = timed(model.predict_survival_function, X, [30, 180, 365], True)
     X, durations, events, risk = kkbox_like(100_000, seed=1)

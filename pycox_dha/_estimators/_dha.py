@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple, fields
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted
 from sksurv.functions import StepFunction
+from threadpoolctl import ThreadpoolController
 
 from pycox_dha._curves.query import Query, Source
 from pycox_dha._data.checks import check_aligned, check_count, listed
@@ -20,6 +22,8 @@ from pycox_dha._layers.fitting import LAYERS, Options, fit_layers
 from pycox_dha._layers.model import LayeredHazard
 from pycox_dha._layers.summary import Record, as_text
 from pycox_dha._maths.weights import Gamma, HarmonicWeights
+
+_thread_pools = cache(ThreadpoolController)  # finding them takes 10 ms
 
 
 class SmoothFunction(StepFunction):
@@ -220,7 +224,9 @@ class DHASurvivalAnalysis(SurvivalEstimator):
         n_subjects = len(order) if outcome.subjects is None else outcome.subjects.max() + 1
         if n_subjects < 5:
             raise ValueError(f"DHA needs at least 5 subjects, but n_samples={n_subjects}.")
-        model, records, gamma = fit_layers(matrix[order], encoder.layout(), outcome, options)
+        # The products are small, and NumPy's, SciPy's and torch's threads would wait on each other.
+        with _thread_pools().limit(limits=1, user_api="blas"):
+            model, records, gamma = fit_layers(matrix[order], encoder.layout(), outcome, options)
         return {"model_": model, "_records": records, "gamma_": gamma, "_ranked": ranked}
 
     def _source(self, matrix: np.ndarray) -> Source:

@@ -8,19 +8,28 @@ import numpy as np
 
 from pycox_dha._layers.columns import Columns
 
-_ACTIVATIONS = {
-    "relu": lambda hidden: np.maximum(hidden, 0, out=hidden),
-    "silu": lambda hidden: (np.tanh(hidden / 2) + 1) * (hidden / 2),
-}
+
+def _silu(hidden: np.ndarray) -> np.ndarray:
+    """Return ``h (1 + tanh(h))`` at half of `hidden`, which it overwrites."""
+    hidden *= 0.5
+    result = np.tanh(hidden)
+    result += 1
+    result *= hidden
+    return result
+
+
+_ACTIVATIONS = {"relu": lambda hidden: np.maximum(hidden, 0, out=hidden), "silu": _silu}
 
 
 def forward(
     inputs: Any, weights: Sequence[Any], biases: Sequence[Any], activation: Callable[[Any], Any]
 ) -> Any:
     """Return every member's output, shape (members, n, outputs), for arrays and tensors alike."""
-    hidden = inputs @ weights[0] + biases[0]
+    hidden = inputs @ weights[0]
+    hidden += biases[0]
     for weight, bias in zip(weights[1:], biases[1:], strict=True):
-        hidden = activation(hidden) @ weight + bias
+        hidden = activation(hidden) @ weight
+        hidden += bias
     return hidden
 
 
@@ -52,7 +61,10 @@ class Ramps:
 
     def __call__(self, matrix: Any) -> Any:
         slope, intercept, floor, ceiling = self.numbers
-        return (matrix[..., self.columns] * slope + intercept).clip(floor, ceiling)
+        inputs = matrix[..., self.columns]
+        inputs *= slope
+        inputs += intercept
+        return inputs.clip(floor, ceiling)
 
 
 @dataclass(frozen=True, eq=False)
