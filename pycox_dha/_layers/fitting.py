@@ -26,7 +26,7 @@ LAYERS = ("additive", "pairs", "trees", "net")
 _LEAST_EVENTS = 100  # for trees and nets beside the additive layer
 _MANY_EVENTS = 3000  # from which averaging gains nothing, and what is left to learn shows
 _LEAST_SIGNAL = 50.0  # the additive layer's gain, below which averaging gains nothing
-_LEAST_LEVEL_SHARE = 0.25
+_LEAST_LEVEL_SHARE = 0.25  # at or below which the levels are taken for noise
 
 
 @dataclass(frozen=True)
@@ -147,15 +147,19 @@ class _Fit:
         is_small = self.n_events < _MANY_EVENTS
         return not self.is_additive or (is_small and self.records[0].gain > _LEAST_SIGNAL)
 
+    @property
+    def _has_interactions(self) -> bool:
+        """Whether a layer after the additive one has clearly gained."""
+        return any(map(_is_clear, self.records[1:]))
+
     def _trees(self) -> None:
         blend, starts, members = self.blend, list[Start](), list[Trees]()
         x, last = blend.matrix[:, self.inputs], len(blend.members) - 1
-        pairs_gained = any(r.gain > 3 * r.error for r in self.records[1:])
-        if self.is_additive and self.n_events >= _MANY_EVENTS and not pairs_gained:
+        if self.is_additive and self.n_events >= _MANY_EVENTS and not self._has_interactions:
             # Learning again what the additive layer yields is slow, so first look at what it left.
             start = blend.start(0, 0)
             verdict = blend.judge([start], [grow(x, self.inputs, start.residual, blend.folds == 0)])
-            if verdict.gain <= verdict.error:
+            if not _is_clear(verdict):
                 return self.records.append(
                     Record("trees", False, 0.0, verdict.gain, verdict.error, "")
                 )
@@ -174,13 +178,10 @@ class _Fit:
 
         blend, options = self.blend, self.options
         # With no sign of an interaction, it looks only at the bare residual, and soon gives up.
-        is_hopeful = self._averages or any(r.gain > r.error for r in self.records[1:])
-        n_shapes = (1 + blend.shapes.n_smooth) * is_hopeful
+        n_shapes = (1 + blend.shapes.n_smooth) * (self._averages or self._has_interactions)
         starts = [blend.start(k, n_shapes) for k in range(len(blend.members))]
-        ramps, residuals = (
-            Ramps.of(self.terms.design.columns, self.inputs),
-            [s.residual for s in starts],
-        )
+        ramps = Ramps.of(self.terms.design.columns, self.inputs)
+        residuals = [start.residual for start in starts]
         how = options.n_time_samples, options.seed, options.device
         nets = train(blend.matrix, ramps, residuals, blend.folds, blend.shapes, *how)
         members = [nets.member(k) for k in range(len(starts))]
@@ -201,3 +202,8 @@ class _Fit:
         if kept := gain > (0 if self._averages else max(error, 1)):
             self.model = self.blend.accept(self.model, layer, starts, members, share)
         self.records.append(Record(name, kept, share * kept, gain, error, detail * kept))
+
+
+def _is_clear(result: Verdict | Record) -> bool:
+    """Tell whether a gain is more than chance and stopping at the best moment would give."""
+    return result.gain > 2 + 2 * result.error
