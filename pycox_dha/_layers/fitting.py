@@ -177,16 +177,21 @@ class _Fit:
         from pycox_dha._layers.net_training import train
 
         blend, options = self.blend, self.options
-        # With no sign of an interaction, it looks only at the bare residual, and soon gives up.
-        n_shapes = (1 + blend.shapes.n_smooth) * (self._averages or self._has_interactions)
-        starts = [blend.start(k, n_shapes) for k in range(len(blend.members))]
         ramps = Ramps.of(self.terms.design.columns, self.inputs)
-        residuals = [start.residual for start in starts]
         how = options.n_time_samples, options.seed, options.device
-        nets = train(blend.matrix, ramps, residuals, blend.folds, blend.shapes, *how)
-        members = [nets.member(k) for k in range(len(starts))]
+        # With no sign of an interaction, one member first looks at the bare residual.
+        is_hopeful, n_members = self._averages or self._has_interactions, len(blend.members)
+        n_shapes = (1 + blend.shapes.n_smooth) * is_hopeful
+        for count in sorted({n_members if is_hopeful else 1, n_members}):
+            starts = [blend.start(k, n_shapes) for k in range(count)]
+            residuals = [start.residual for start in starts]
+            nets = train(blend.matrix, ramps, residuals, blend.folds, blend.shapes, *how)
+            members = [nets.member(k) for k in range(count)]
+            verdict = blend.judge(starts, members)
+            if verdict.gain <= max(verdict.error, 1):
+                break
         detail = f"the mean of {len(members)}" if len(members) > 1 else ""
-        self._settle("net", starts, members, nets, blend.judge(starts, members), detail)
+        self._settle("net", starts, members, nets, verdict, detail)
 
     def _settle(
         self,
