@@ -15,7 +15,7 @@ from pycox_dha._layers.newton import Newton
 from pycox_dha._layers.shapes import Shapes
 
 _FOLDS = 5
-_MOST_ROWS = 2**19
+_MOST_ROWS = 300_000
 _MEMBER_ROWS = 60_000  # over all members: a long table needs fewer of them
 _USUAL_SHARE, _PULL = 0.35, 20.0  # the mean and the precision of a new layer's share
 _FACTORS = (0.85, 0.7, 0.55, 0.4, 0.25, 0.1, 0.01)  # the last keeps only a ranking

@@ -102,7 +102,8 @@ class Columns:
         """Return where each value of the first few columns lies in its own, from 0 to 1."""
         place, knots = np.zeros_like(x), self.knots[:, : len(x), None]
         for low, high, slope in zip(knots, knots[1:], self.slopes[:, : len(x), None], strict=False):
-            part = x.clip(low, high)
+            part = np.minimum(x, high)
+            np.maximum(part, low, out=part)
             part -= low
             part *= slope
             place += part

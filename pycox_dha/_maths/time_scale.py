@@ -196,7 +196,7 @@ class TimeScale:
         stop, speed = self.clock(opens), self.speed(closes)
         width = self.clock(closes) - stop
         np.divide(width, closes - opens, out=speed, where=width > 0)
-        return self.clock(outcome.entry_or_zero), stop, width, speed
+        return 0 * stop if outcome.entry is None else self.clock(outcome.entry), stop, width, speed
 
     def net_time(self, clock: Any) -> Any:
         """Return what the net sees of the clock, for an array or a tensor.
