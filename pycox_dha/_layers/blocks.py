@@ -61,6 +61,21 @@ class Blocks:
     def __len__(self) -> int:
         return self._count
 
+    def but(
+        self,
+        *,
+        outcome: Outcome | None = None,
+        design: Design | None = None,
+        rows: np.ndarray | None = None,
+    ) -> "Blocks":
+        """Return new blocks with another `outcome` or `design`, or of some `rows` alone."""
+        outcome, matrix = self.outcome if outcome is None else outcome, self.matrix
+        if rows is not None:
+            outcome, matrix = outcome.take(rows), matrix[rows]
+        return Blocks(
+            matrix, outcome, self.scale, self.design if design is None else design, self.n_levels
+        )
+
     def first(self, count: int) -> Iterator[Block]:
         """Yield the first `count` blocks."""
         for i in range(count):

@@ -44,9 +44,9 @@ class Newton:
 
     def offer(self, kinds: list[Kind], design: Design, solve: bool = False) -> None:
         """Add candidates for every cause, on a `design` whose first features are as before."""
-        self.regressions, old = [r.offered(kinds, solve) for r in self.regressions], self.blocks
-        if design is not old.design:
-            self.blocks = Blocks(old.matrix, old.outcome, old.scale, design, old.n_levels)
+        self.regressions = [r.offered(kinds, solve) for r in self.regressions]
+        if design is not self.blocks.design:
+            self.blocks = self.blocks.but(design=design)
 
     def run(self, most: int = 15, rough: bool = False) -> None:
         """Step until little is left to gain, on ever more rows. A `rough` fit stays with a few."""
@@ -65,11 +65,11 @@ class Newton:
         That is by the sum of ``(a subject's residuals)**2`` over what it would be for independent
         rows: the rows' own squares, or under recurrent events the events' squared weights.
         """
-        old, outcome = self.blocks, self.blocks.outcome
+        outcome = self.blocks.outcome
         if outcome.subjects is None:
             return
         residuals = np.empty(len(outcome))
-        for block, fit in self._fits(old.first(len(old))):
+        for block, fit in self._fits(self.blocks.first(len(self.blocks))):
             residuals[block.rows] = fit.slope.sum(axis=(0, 1))
         is_event, alone = outcome.events > 0, residuals @ residuals
         if np.bincount(outcome.subjects, is_event).max() > 1:
@@ -77,7 +77,7 @@ class Newton:
         ratio = np.square(np.bincount(outcome.subjects, residuals)).sum() / (alone + 1e-30)
         if ratio > 1.1:
             outcome = replace(outcome, weights=outcome.weights_or_one / ratio)
-            self.blocks = Blocks(old.matrix, outcome, old.scale, old.design, old.n_levels)
+            self.blocks = self.blocks.but(outcome=outcome)
 
     def model(self) -> LayeredHazard:
         """Return the baseline with the additive layer and the levels."""
@@ -97,11 +97,8 @@ class Newton:
         other.regressions = [r.at_top(whole.without(r.quadratic(own))) for r, whole, own in parts]
         loss = value - sum(fit.values.sum() for _, fit in other._fits(self.blocks.of(rows)))
         if not loss < 10 + 2 * sum(r.freedom for r in self.regressions):
-            old, rest = self.blocks, np.delete(np.arange(len(self.blocks.matrix)), rows)
             other.regressions = self.regressions
-            other.blocks = Blocks(
-                old.matrix[rest], old.outcome.take(rest), old.scale, old.design, old.n_levels
-            )
+            other.blocks = self.blocks.but(rows=np.delete(np.arange(len(self.blocks.matrix)), rows))
             other.run(4)
         return other.model()
 

@@ -20,10 +20,12 @@ def with_group_spikes(scale: TimeScale, matrix: np.ndarray, outcome: Outcome) ->
     interval stand out from the ``E`` that its usual rate, or its rate just before, would give if
     ``O > 2 E`` and ``2 (O log(O / E) - O + E) > 30``.
     """
+    if scale.ties.shape[1] < _WINDOW:
+        return scale
     sample = matrix[:: 1 + len(matrix) // 2000]
     low, high = sample.min(axis=0), sample.max(axis=0)
     flags = np.flatnonzero((low < high) & ((sample == low) | (sample == high)).all(axis=0))
-    if scale.ties.shape[1] < _WINDOW or not len(flags):
+    if not len(flags):
         return scale
     edges = scale.clock(scale.origin + scale.ties * (scale.follow_up - scale.origin))
     middles, size = edges.mean(axis=0), edges.shape[1] + 1

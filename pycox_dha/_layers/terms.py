@@ -11,6 +11,7 @@ from pycox_dha._layers.additive import Design
 from pycox_dha._layers.columns import Columns
 from pycox_dha._layers.regression import Kind, Regression
 from pycox_dha._layers.shapes import Shapes
+from pycox_dha._maths.intervals import GOLDEN
 
 # Each kind's usual variance among ten columns, and the chance that most of its terms are 0.
 _PRIORS = {
@@ -25,7 +26,6 @@ _PRIORS = {
 }
 _WIDE = 32  # numeric columns, from which principal axes are offered
 _MOST_AXES, _MOST_PAIRED = 48, 26
-_GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly
 
 
 class Terms:
@@ -116,7 +116,7 @@ class Terms:
         is_chance = self._squares(regressions)[varied] * self._n_events < 4 * np.log(
             len(varied) + 1
         )
-        chosen = varied[np.lexsort([varied * _GOLDEN % 1, is_chance])[:most]]
+        chosen = varied[np.lexsort([varied * GOLDEN % 1, is_chance])[:most]]
         return np.union1d(chosen, np.setdiff1d(self._varied, varied))
 
     def _relevance(self, regressions: list[Regression]) -> np.ndarray:

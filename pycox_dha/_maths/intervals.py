@@ -8,7 +8,7 @@ from pycox_dha._data.outcome import Outcome
 from pycox_dha._maths.smooth_rates import TILT, bend_basis
 
 _MOST_ROWS = 10_000
-_GOLDEN = (5**0.5 - 1) / 2
+GOLDEN = (5**0.5 - 1) / 2  # its multiples, modulo 1, spread evenly
 
 
 def with_exact_times(outcome: Outcome, earliest: float) -> tuple[Outcome, np.ndarray]:
@@ -30,7 +30,7 @@ def with_exact_times(outcome: Outcome, earliest: float) -> tuple[Outcome, np.nda
     knots, levels = _cumulative_hazard(outcome, later[:: 1 + len(later) // _MOST_ROWS])
     lower, upper = outcome.durations[rows], outcome.exits[rows]
     low, high = np.interp([lower, upper], knots, levels)
-    shares = (0.5 + _GOLDEN * np.arange(len(rows))) % 1
+    shares = (0.5 + GOLDEN * np.arange(len(rows))) % 1
     durations = outcome.durations.copy()
     times = np.interp(low - np.log1p(shares * np.expm1(low - high)), levels, knots)
     durations[rows] = times.clip(lower + 1e-6 * (upper - lower), upper)
