@@ -291,22 +291,21 @@ class RunningLoss:
         self.objective, self.modules = objective, [objective.module]  # and then the last epoch's
         self._running, self._means = dict[str, float](), Means()
 
-    def loss(self, outputs: list[Output], batch: Batch, name: str = "loss") -> Tensor:
+    def loss(self, outputs: list[Output], batch: Batch) -> Tensor:
         """Return the running loss of a batch, given the `outputs` of each of `modules`."""
         loss, *earlier = (self.objective.loss(each, batch.labels, outputs) for each in outputs)
         if earlier:
-            loss = loss - earlier[0] + self._running[name]
-        self._means.add({name: loss}, batch.size, self.objective.mass(batch))
+            loss = loss - earlier[0] + self._running["loss"]
+        self._means.add({"loss": loss}, batch.size, self.objective.mass(batch))
         return loss
 
-    def end_epoch(self, ranks: Ranks) -> dict[str, float]:
-        """Return the mean of each loss, and remember the weights."""
+    def end_epoch(self, ranks: Ranks) -> None:
+        """Remember the mean loss and the weights."""
         self._running, self._means = self._means.result(ranks), Means()
         if len(self.modules) > 1:
             self.modules[1].load_state_dict(self.modules[0].state_dict())
         elif self.objective.strength.gamma != 1:
             self.modules.append(copy.deepcopy(self.modules[0]).eval())
-        return self._running
 
 
 def is_wide(inputs: Inputs, n_events: int) -> bool:
