@@ -100,6 +100,10 @@ class HazardCurves:
         counts = _rows(counts, cell) + _rows(shares, cell) * events(before, share, rest)
         return counts, before + share * rest
 
+    def incidence(self, times: np.ndarray, start: np.ndarray | None) -> np.ndarray:
+        """Return the chance of each cause from `start`, shape (T, n, n_causes)."""
+        return self.expected_events(times, start, np.ones(self.rates.shape[2], bool))[0]
+
     def recorded_events(
         self, times: np.ndarray, start: np.ndarray | None, terminal: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -159,8 +163,10 @@ class HazardCurves:
         times = np.where(goal <= self._cumulative[-1], times, np.inf)
         return times if start is None else np.maximum(times - start, 0)
 
-    def restricted_mean(self, end: np.ndarray, start: np.ndarray | None = None) -> np.ndarray:
-        """Return the mean event-free time from `start` to `end`, shape (1, n)."""
+    def restricted_mean(
+        self, end: np.ndarray, start: np.ndarray | None = None, cause: int | None = None
+    ) -> np.ndarray:
+        """Return the mean time from `start` to `end` with no event of this `cause`: (1, n)."""
         begin = np.zeros((1, 1)) if start is None else start
         doublings = np.log2(max(1.0, end.max() / self.scale.follow_up))
         later = self.scale.follow_up * 2 ** (np.arange(1, 8 * doublings + 2) / 8)
@@ -168,9 +174,11 @@ class HazardCurves:
         middle, half = (edges[1:] + edges[:-1]) / 2, np.diff(edges, axis=0) / 2
         mean = np.zeros((1, self._total.shape[1]))
         for node in np.polynomial.legendre.leggauss(2)[0]:
-            mean += (half * np.exp(-self.cumulative_hazard(middle + node * half, start))).sum(
-                axis=0
-            )
+            if cause is None:
+                free = np.exp(-self.cumulative_hazard(middle + node * half, start))
+            else:
+                free = 1 - self.incidence(middle + node * half, start)[..., cause - 1]
+            mean += (half * free).sum(axis=0)
         return mean
 
     @cached_property

@@ -2,23 +2,29 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from pycox_dha._curves.errors import Error, Errors, Interval, risk_interval, share_interval
 from pycox_dha._curves.hazards import HazardCurves
 from pycox_dha._curves.paths import Paths
 from pycox_dha._data.checks import (
     ExtrapolationWarning,
     as_times,
     check_aligned,
+    check_cause,
+    check_level,
     check_prediction_size,
     listed,
     warn,
     warn_past_follow_up,
 )
 from pycox_dha._data.outcome import Outcome, Positions
+
+_ERROR_NODES = 24  # times at which the error of a restricted mean is taken
+_ERROR_SIZE = 64  # values that a row's error may take for each time, while it is worked out
 
 
 class Curves(Protocol):
@@ -40,6 +46,8 @@ class Curves(Protocol):
 
 
 C = TypeVar("C", bound=Curves)
+# Takes a chunk's curves, times, start and rows.
+View = Callable[[C, np.ndarray, np.ndarray | None, Positions], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -54,12 +62,15 @@ class Source(Generic[C]):
         None for a stream.
     times
         Returns the default times.
+    errors
+        Given a chunk's rows and curves, returns their errors. None if the model has no intervals.
     """
 
     chunks: Callable[[int], Iterable[tuple[Positions, C]]]
     n_rows: int | None
     times: Callable[[], np.ndarray]
     n_causes: int = 1
+    errors: Callable[[Positions, C], Errors] | None = None
 
 
 class Query(Generic[C]):
@@ -116,12 +127,38 @@ class Query(Generic[C]):
         values = self.cumulative_hazard(times)
         return np.exp(np.negative(values, out=values), out=values)
 
-    def risk(self, horizon: ArrayLike) -> np.ndarray:
+    def risk(self, horizon: ArrayLike, cause: int | None = None) -> np.ndarray:
         """Return the chance of an event by one `horizon`, or by each row's, shape (subjects,)."""
-        horizons = self._horizons(horizon)
+        horizons, cause = self._horizons(horizon), self._cause(cause)
         if len(horizons) > 1:
             self._refuse_paths("A horizon for each row")
-        return -np.expm1(-self._accumulated(horizons[None], True)[:, 0])
+        if cause is None:
+            return -np.expm1(-self._accumulated(horizons[None], True)[:, 0])
+        return self._incidences(horizons[None], None)[:, cause - 1, 0]
+
+    def risk_interval(self, times: ArrayLike, level: float, cause: int | None = None) -> Interval:
+        """Return the chance of an event by each of `times`, with limits, shape (subjects, T)."""
+        errors, cause = self._errors(level), self._cause(cause)
+
+        def view(
+            curves: C, at: np.ndarray, start: np.ndarray | None, rows: Positions
+        ) -> np.ndarray:
+            deviation = np.sqrt(errors(rows, curves).variance(at, start, cause))
+            return np.dstack(risk_interval(_log_free(curves, at, start, cause), deviation, level))
+
+        values = self._table(as_times(times)[:, None], view, depth=3, work=_ERROR_SIZE)
+        return Interval(*np.ascontiguousarray(values.T))
+
+    def error_of_sum(
+        self, times: np.ndarray, weights: np.ndarray, cause: int | None, specific: bool = False
+    ) -> Error:
+        """Return `Errors.over_rows` of all rows, for `weights` of shape (T, n)."""
+        errors, cause, total = self._errors(), self._cause(cause), Error()
+        for rows, curves in self.source.chunks(len(times) * _ERROR_SIZE):
+            total += errors(rows, curves).over_rows(
+                times[:, None], weights[:, rows], cause, specific
+            )
+        return total
 
     def quantile(self, q: ArrayLike, ends: bool = False) -> np.ndarray:
         """Return when the risk reaches `q`, or `inf`: shape (subjects,) or (subjects, len(q))."""
@@ -129,28 +166,55 @@ class Query(Generic[C]):
         levels = as_times(q, "q")[:, None]
         if not ends and not ((levels > 0) & (levels < 1)).all():
             raise ValueError(f"q must be above 0 and below 1, but is {q!r}.")
-        values = self._table(np.zeros_like(levels), lambda c, _, start: c.quantile(levels, start))
+        values = self._table(
+            np.zeros_like(levels), lambda c, _, start, __: c.quantile(levels, start)
+        )
         return values.T if np.ndim(q) else values[0]
 
-    def restricted_mean(self, horizon: ArrayLike | None = None) -> np.ndarray:
-        """Return the mean event-free time up to `horizon`, by default the end of follow-up."""
-        self._refuse_paths("A restricted mean")
-        if horizon is not None:
-            horizons = self._horizons(horizon)[None]
-            return self._table(horizons, lambda c, end, start: c.restricted_mean(end, start))[0]
-        if self.after is not None and self.after.any():
-            raise ValueError(
-                "With conditional_after, give predict_restricted_mean a `horizon`: how far ahead "
-                "to count. The time left until follow-up ends shrinks to 0, and is no lifetime."
-            )
-        return self._table(
-            np.zeros((1, 1)), lambda c, zero, _: c.restricted_mean(zero + c.follow_up, None)
-        )[0]
+    def restricted_mean(
+        self, horizon: ArrayLike | None = None, cause: int | None = None
+    ) -> np.ndarray:
+        """Return the mean time with no event of this `cause` up to `horizon`, shape (n,).
 
-    def hazard(self: "Query[HazardCurves]", times: ArrayLike | None = None) -> np.ndarray:
-        """Return the hazard of any cause per unit of time, shape (subjects, T)."""
-        at = self.times(times)[:, None]
-        values = self._table(at, lambda c, t, _: c.hazard(t).sum(axis=2) * (t >= c.origin))
+        The default is the end of follow-up.
+        """
+        cause = self._cause(cause)
+        return self._until(horizon, lambda c, end, start, _: _mean_time(c, end, start, cause))[0]
+
+    def restricted_mean_interval(
+        self, horizon: ArrayLike | None, level: float, cause: int | None = None
+    ) -> Interval:
+        """Return `restricted_mean` with limits, from those of the share of the time that is lost.
+
+        That share is the mean risk over the time, and its error is that of the midpoint rule.
+        """
+        errors, cause = self._errors(level), self._cause(cause)
+        parts = (np.arange(_ERROR_NODES)[:, None] + 0.5) / _ERROR_NODES
+
+        def view(
+            curves: C, end: np.ndarray, start: np.ndarray | None, rows: Positions
+        ) -> np.ndarray:
+            begin = 0 if start is None else start
+            mean, span = _mean_time(curves, end, start, cause), end - begin
+            # Nodes are closer early on, where the risk of a frail row does all its rising.
+            at = begin + parts**2 * span
+            weights = np.exp(-_log_free(curves, at, start, cause)) * 2 * parts / _ERROR_NODES
+            variance = errors(rows, curves).variance_over_time(at, weights, start, cause)
+            lost = share_interval(1 - mean / (span + (span == 0)), np.sqrt(variance), level)
+            lower, upper = span * (1 - lost.upper), span * (1 - lost.lower)
+            return np.dstack([mean, np.minimum(lower, mean), np.maximum(upper, mean)])
+
+        return Interval(*self._until(horizon, view, _ERROR_NODES * _ERROR_SIZE)[0].T.copy())
+
+    def hazard(
+        self: "Query[HazardCurves]", times: ArrayLike | None = None, cause: int | None = None
+    ) -> np.ndarray:
+        """Return the hazard of one `cause` or of any, per unit of time, shape (subjects, T)."""
+        at, cause = self.times(times)[:, None], self._cause(cause)
+        causes = slice(None) if cause is None else slice(cause - 1, cause)
+        values = self._table(
+            at, lambda c, t, *_: c.hazard(t)[..., causes].sum(axis=2) * (t >= c.origin)
+        )
         if self.paths is None:
             return values.T
         return self.paths.total((values * ((at >= self.paths.start) & (at < self.paths.stop))).T)
@@ -168,7 +232,15 @@ class Query(Generic[C]):
 
         None makes every cause terminal, so that the counts are cumulative incidences.
         """
-        causes, at = np.arange(1, self.source.n_causes + 1), self.times(times)
+        return self._incidences(self.times(times)[:, None], terminal)
+
+    def log_likelihood(self: "Query[HazardCurves]", outcome: Outcome) -> np.ndarray:
+        """Return the log-likelihood of each row's `outcome`, shape (n,)."""
+        values = self._gather(lambda c, rows: c.log_likelihood(outcome.take(rows)), 1, len(outcome))
+        return values[0]
+
+    def _incidences(self, times: np.ndarray, terminal: Iterable[int] | None) -> np.ndarray:
+        causes = np.arange(1, self.source.n_causes + 1)
         ending = causes if terminal is None else np.atleast_1d(list(terminal))
         if not np.isin(ending, causes).all():
             raise ValueError(
@@ -176,8 +248,10 @@ class Query(Generic[C]):
             )
         # The added time, the latest asked for, gives the whole terminal hazard of a path's row.
         values = self._table(
-            np.append(at, at.max())[:, None],
-            lambda c, t, start: np.dstack(c.recorded_events(t, start, np.isin(causes, ending))),
+            np.vstack([times, times.max(axis=0)]),
+            lambda c, t, start, _: np.dstack(
+                cast(HazardCurves, c).recorded_events(t, start, np.isin(causes, ending))
+            ),
             depth=len(causes) + 1,
         )
         counts, ended = values[:-1, :, :-1].transpose(1, 2, 0), values[-1, :, -1]
@@ -185,28 +259,59 @@ class Query(Generic[C]):
             return counts
         return self.paths.total(counts * np.exp(-self.paths.earlier(ended))[:, None, None])
 
-    def log_likelihood(self: "Query[HazardCurves]", outcome: Outcome) -> np.ndarray:
-        """Return the log-likelihood of each row's `outcome`, shape (n,)."""
-        return self._gather(lambda c, rows: c.log_likelihood(outcome.take(rows)), 1, len(outcome))[
-            0
-        ]
+    def _cause(self, cause: int | None) -> int | None:
+        """Return a valid `cause`, or None where that is any event."""
+        n_causes = self.source.n_causes
+        return (
+            None if cause is None or check_cause(cause, n_causes) == n_causes == 1 else int(cause)
+        )
+
+    def _errors(self, level: float = 0.95) -> Callable[[Positions, C], Errors]:
+        check_level(level)
+        self._refuse_paths("An interval")
+        if self.source.errors is None:
+            raise ValueError(
+                "This model was saved in format 1, which holds nothing of how sure it is. Fit it "
+                "again to have intervals."
+            )
+        return self.source.errors
+
+    def _until(self, horizon: ArrayLike | None, view: View[C], work: int = 1) -> np.ndarray:
+        """Return the `view` at one `horizon`, at each row's, or else at the end of follow-up."""
+        self._refuse_paths("A restricted mean")
+        if horizon is not None:
+            return self._table(self._horizons(horizon)[None], view, work=work)
+        if self.after is not None and self.after.any():
+            raise ValueError(
+                "With conditional_after, give predict_restricted_mean a `horizon`: how far ahead "
+                "to count. The time left until follow-up ends shrinks to 0, and is no lifetime."
+            )
+        return self._table(
+            np.zeros((1, 1)),
+            lambda c, at, _, rows: view(c, at + c.follow_up, None, rows),
+            work=work,
+        )
 
     def _horizons(self, horizon: ArrayLike) -> np.ndarray:
         check_aligned(*self._labelled, horizon)
         return as_times(horizon, "horizon")
 
     def _accumulated(self, times: np.ndarray, warns: bool) -> np.ndarray:
-        values = self._table(times, lambda c, t, start: c.cumulative_hazard(t, start), warns).T
+        values = self._table(times, lambda c, t, start, _: c.cumulative_hazard(t, start), warns).T
         return values if self.paths is None else self.paths.total(values)
 
     def _table(
         self,
         times: np.ndarray,
-        view: Callable[[C, np.ndarray, np.ndarray | None], np.ndarray],
+        view: View[C],
         warns: bool = True,
         depth: int = 1,
+        work: int = 1,
     ) -> np.ndarray:
-        """Return ``view(curves, times, start)`` of all rows, shape (T, n, ...)."""
+        """Return the `view` of all rows, shape (T, n, ...).
+
+        For each time and row it has `depth` values, and needs room for `work` on the way.
+        """
         starts = self.after if self.paths is None else self.paths.start
         counts = {times.shape[1], 1 if starts is None else len(starts)} - {1}
         if self.paths is not None:
@@ -223,15 +328,21 @@ class Query(Generic[C]):
             reach = at.max(initial=0) if self.paths is None else times.max()
             if not reaches or reach / curves.follow_up > reaches[0][0] / reaches[0][1].follow_up:
                 reaches[:] = [(reach, curves)]
-            return view(curves, at, start)
+            return view(curves, at, start, rows)
 
-        values = self._gather(chunk, len(times) * depth, next(iter(counts), None))
+        values = self._gather(
+            chunk, len(times) * depth, next(iter(counts), None), len(times) * work
+        )
         if warns:
             _warn_if_unobserved(*reaches[0])
         return values
 
     def _gather(
-        self, compute: Callable[[C, Positions], np.ndarray], row_size: int, n_given: int | None
+        self,
+        compute: Callable[[C, Positions], np.ndarray],
+        row_size: int,
+        n_given: int | None,
+        room: int = 1,
     ) -> np.ndarray:
         """Join `compute` of each chunk along axis 1. Other arguments describe `n_given` rows."""
         n_rows, done, parts = self.source.n_rows, 0, []
@@ -239,7 +350,7 @@ class Query(Generic[C]):
         if n_rows is not None and n_given not in (None, n_rows):
             raise ValueError(mismatch)
         check_prediction_size(n_rows or 0, row_size)
-        for rows, curves in self.source.chunks(row_size):
+        for rows, curves in self.source.chunks(max(row_size, room)):
             if n_rows is None and isinstance(rows, slice):
                 check_prediction_size(done := rows.stop, row_size)
                 if n_given is not None and done > n_given:
@@ -257,6 +368,24 @@ class Query(Generic[C]):
     def _refuse_paths(self, what: str) -> None:
         if self.paths is not None:
             raise ValueError(f"{what} is not available along a path. Read it from the curves.")
+
+
+def _log_free(
+    curves: Curves, times: np.ndarray, start: np.ndarray | None, cause: int | None
+) -> np.ndarray:
+    """Return ``-log(1 - risk)``, shape (T, n). Only `HazardCurves` have several causes."""
+    if cause is None:
+        return curves.cumulative_hazard(times, start)
+    risk = cast(HazardCurves, curves).incidence(times, start)[..., cause - 1]
+    return -np.log1p(-risk.clip(max=1 - 1e-16))
+
+
+def _mean_time(
+    curves: Curves, end: np.ndarray, start: np.ndarray | None, cause: int | None
+) -> np.ndarray:
+    if cause is None:
+        return curves.restricted_mean(end, start)
+    return cast(HazardCurves, curves).restricted_mean(end, start, cause)
 
 
 def _warn_if_unobserved(latest: float, curves: Curves) -> None:

@@ -3,7 +3,7 @@
 import sys
 import warnings
 from collections.abc import Hashable, Iterable, Sequence
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -138,6 +138,19 @@ def check_count(value: object, name: str, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, but is {value!r}.")
     return int(value)
+
+
+def check_level(level: float) -> None:
+    """Refuse a confidence level outside (0, 1)."""
+    if not isinstance(level, Real) or not 0 < level < 1:
+        raise ValueError(f"level must be between 0 and 1, such as 0.95, but is {level!r}.")
+
+
+def check_cause(cause: int, n_causes: int) -> int:
+    """Return `cause` if the model has it."""
+    if isinstance(cause, bool) or cause not in range(1, n_causes + 1):
+        raise ValueError(f"cause must be from 1 to {n_causes}, but is {cause!r}.")
+    return int(cause)
 
 
 def check_finite(matrix: np.ndarray, columns: Sequence[Hashable] | None = None) -> None:

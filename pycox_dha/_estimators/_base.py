@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 from sksurv.base import SurvivalAnalysisMixin
 from sksurv.functions import StepFunction
 
+from pycox_dha._curves.errors import Interval
 from pycox_dha._curves.query import Query, Source
 from pycox_dha._data.checks import as_pandas, check_aligned, listed, per_row, warn_if_counts
 from pycox_dha._data.outcome import Outcome, as_outcome
@@ -164,12 +165,16 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
         X: Any,
         horizon: ArrayLike,
         *,
+        cause: int | None = None,
         conditional_after: ArrayLike | None = None,
         entry: ArrayLike | None = None,
         groups: ArrayLike | None = None,
     ) -> np.ndarray:
-        """Return the chance of an event by one `horizon`, or by each row's, shape (n,)."""
-        return self._query(X, conditional_after, entry, groups).risk(horizon)
+        """Return the chance of an event by one `horizon`, or by each row's, shape (n,).
+
+        With a `cause`, that is its cumulative incidence.
+        """
+        return self._query(X, conditional_after, entry, groups).risk(horizon, cause)
 
     def predict_quantile(
         self, X: Any, q: ArrayLike, *, conditional_after: ArrayLike | None = None
@@ -186,13 +191,53 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
         X: Any,
         horizon: ArrayLike | None = None,
         *,
+        cause: int | None = None,
         conditional_after: ArrayLike | None = None,
     ) -> np.ndarray:
         """Return the mean event-free time up to one `horizon`, or each row's, shape (n,).
 
-        The default is the end of follow-up. With `conditional_after` there is no default.
+        The default is the end of follow-up. With `conditional_after` there is no default. With a
+        `cause`, only its events count, so the rest of the horizon is the time lost to that cause.
         """
-        return self._query(X, conditional_after).restricted_mean(horizon)
+        return self._query(X, conditional_after).restricted_mean(horizon, cause)
+
+    def predict_risk_interval(
+        self,
+        X: Any,
+        times: ArrayLike,
+        level: float = 0.95,
+        *,
+        cause: int | None = None,
+        conditional_after: ArrayLike | None = None,
+    ) -> Interval:
+        """Return the risk by each of `times`, and its lower and upper limits: each (n, times).
+
+        The limits are for the true risk of people with these covariates, one time at a time.
+
+        Parameters
+        ----------
+        X : n rows
+        times : scalar or shape (times,)
+        level
+            The confidence level.
+        cause
+            One of the competing causes. The default is any event.
+        conditional_after : scalar or shape (n,), optional
+            The time already survived, from which `times` then count.
+        """
+        return self._query(X, conditional_after).risk_interval(times, level, cause)
+
+    def predict_restricted_mean_interval(
+        self,
+        X: Any,
+        horizon: ArrayLike | None = None,
+        level: float = 0.95,
+        *,
+        cause: int | None = None,
+        conditional_after: ArrayLike | None = None,
+    ) -> Interval:
+        """Return `predict_restricted_mean`, and its lower and upper limits: each of shape (n,)."""
+        return self._query(X, conditional_after).restricted_mean_interval(horizon, level, cause)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

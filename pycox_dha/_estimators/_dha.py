@@ -125,12 +125,13 @@ class DHASurvivalAnalysis(SurvivalEstimator):
         X: Any,
         times: ArrayLike | None = None,
         *,
+        cause: int | None = None,
         conditional_after: ArrayLike | None = None,
         entry: ArrayLike | None = None,
         groups: ArrayLike | None = None,
     ) -> np.ndarray:
-        """Return the hazard of any cause per unit of time, shape (n, times)."""
-        return self._query(X, conditional_after, entry, groups).hazard(times)
+        """Return the hazard of one `cause` or of any, per unit of time, shape (n, times)."""
+        return self._query(X, conditional_after, entry, groups).hazard(times, cause)
 
     def predict_density(
         self,

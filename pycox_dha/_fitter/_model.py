@@ -10,6 +10,8 @@ from lifelines.exceptions import StatError
 from lifelines.statistics import StatisticalResult
 from numpy.typing import ArrayLike
 
+from pycox_dha._curves.errors import Interval
+from pycox_dha._curves.query import Query
 from pycox_dha._data.checks import as_times, listed, select_columns
 from pycox_dha._data.outcome import NO_INTERVALS
 from pycox_dha._fitter import _diagnostics, _host, _plots, _predict, _report
@@ -375,6 +377,37 @@ class HarmonicCoxFitter(_host.CoxHost):
         """
         query, labels = _predict.query(self._fit, X, conditional_after)
         return pd.Series(query.restricted_mean(horizon), labels)
+
+    def predict_risk_interval(
+        self,
+        X: object,
+        times: ArrayLike,
+        level: float = 0.95,
+        *,
+        cause: int | None = None,
+        conditional_after: ArrayLike | None = None,
+    ) -> Interval:
+        """Return the risk by each of `times`, and its lower and upper limits: each (n, times).
+
+        The limits allow for the coefficients, the baseline and the estimated weights. At `gamma_` 1
+        they are those of R's ``survfit`` with ``conf.type="log-log"``. `cause` can only be 1.
+        """
+        return self._query(X, conditional_after).risk_interval(times, level, cause)
+
+    def predict_restricted_mean_interval(
+        self,
+        X: object,
+        horizon: ArrayLike | None = None,
+        level: float = 0.95,
+        *,
+        cause: int | None = None,
+        conditional_after: ArrayLike | None = None,
+    ) -> Interval:
+        """Return `predict_restricted_mean`, and its lower and upper limits: each of shape (n,)."""
+        return self._query(X, conditional_after).restricted_mean_interval(horizon, level, cause)
+
+    def _query(self, X: object, conditional_after: ArrayLike | None = None) -> Query:
+        return _predict.query(self._fit, X, conditional_after)[0]
 
     def predict_expectation(
         self, X: object, conditional_after: ArrayLike | None = None

@@ -187,6 +187,7 @@ class DHA(PrivateMethods, NeuralModel):
         input: Any,
         times: ArrayLike | None = None,
         *,
+        cause: int | None = None,
         conditional_after: ArrayLike | None = None,
         entry: ArrayLike | None = None,
         groups: ArrayLike | None = None,
@@ -196,9 +197,9 @@ class DHA(PrivateMethods, NeuralModel):
         to_cpu: bool = False,
         num_workers: int = 0,
     ) -> Values:
-        """Return the hazard of any cause per unit of time, shape (subjects, times)."""
+        """Return the hazard of one `cause` or of any, per unit of time: (subjects, times)."""
         query = self._query(input, conditional_after, entry, groups, batch_size, eval_)
-        return self._like(input, query.hazard(times), numpy, to_cpu)
+        return self._like(input, query.hazard(times, cause), numpy, to_cpu)
 
     def predict_density(
         self,

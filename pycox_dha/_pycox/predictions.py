@@ -57,15 +57,19 @@ class Predictions:
         input: Any,
         horizon: ArrayLike,
         *,
+        cause: int | None = None,
         conditional_after: ArrayLike | None = None,
         entry: ArrayLike | None = None,
         groups: ArrayLike | None = None,
         batch_size: int | None = None,
         numpy: bool | None = None,
     ) -> Values:
-        """Return the chance of an event by one `horizon`, or by each row's, shape (subjects,)."""
+        """Return the chance of an event by one `horizon`, or by each row's, shape (subjects,).
+
+        With a `cause`, that is its cumulative incidence.
+        """
         query = self._query(input, conditional_after, entry, groups, batch_size)
-        return self._like(input, query.risk(horizon), numpy)
+        return self._like(input, query.risk(horizon, cause), numpy)
 
     def predict_quantile(
         self,
@@ -92,6 +96,7 @@ class Predictions:
         input: Any,
         horizon: ArrayLike | None = None,
         *,
+        cause: int | None = None,
         conditional_after: ArrayLike | None = None,
         entry: None = None,
         groups: None = None,
@@ -100,10 +105,11 @@ class Predictions:
     ) -> Values:
         """Return the mean event-free time up to one `horizon`, or each row's, shape (subjects,).
 
-        The default is the end of follow-up. With `conditional_after` there is no default.
+        The default is the end of follow-up. With `conditional_after` there is no default. With a
+        `cause`, only its events count, so the rest of the horizon is the time lost to that cause.
         """
         query = self._query(input, conditional_after, entry, groups, batch_size)
-        return self._like(input, query.restricted_mean(horizon), numpy)
+        return self._like(input, query.restricted_mean(horizon, cause), numpy)
 
     def _query(
         self,

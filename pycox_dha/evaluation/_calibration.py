@@ -4,12 +4,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from pycox_dha._data.checks import as_times, check_count
+from pycox_dha._data.checks import as_times, check_count, check_level
 from pycox_dha.evaluation._hosts import Model, Rows, check_same_rows
 from pycox_dha.evaluation._marginal import observed_risk
 from pycox_dha.evaluation._plan import likelihood_only, scored_outcome
 from pycox_dha.evaluation._predictions import Predictions, check_causes
-from pycox_dha.evaluation._summary import check_level
 
 
 def calibration(

@@ -6,13 +6,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from pycox_dha._data.checks import as_times, check_count
+from pycox_dha._data.checks import as_times, check_count, check_level
 from pycox_dha._data.outcome import subject_codes
 from pycox_dha.evaluation._hosts import Model, Rows, check_same_rows
 from pycox_dha.evaluation._metrics import Scorer, score_table
 from pycox_dha.evaluation._plan import OF_WHOLE_CURVES, Plan, make_plan, scored_outcome
 from pycox_dha.evaluation._predictions import Predictions
-from pycox_dha.evaluation._summary import check_level
 
 
 def score(

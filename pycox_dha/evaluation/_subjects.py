@@ -13,6 +13,7 @@ from pycox_dha._data.checks import (
     as_numbers,
     as_times,
     check_aligned,
+    check_cause,
     per_row,
 )
 from pycox_dha._data.outcome import group_codes
@@ -165,10 +166,3 @@ class Subjects:
         return np.union1d(
             np.linspace(0, own.max(), _EVEN_TIMES), np.quantile(own, np.linspace(0, 1, 200))
         )
-
-
-def check_cause(cause: int, n_causes: int) -> int:
-    """Return `cause` if the model has it."""
-    if cause not in range(1, n_causes + 1):
-        raise ValueError(f"cause must be from 1 to {n_causes}, but is {cause!r}.")
-    return cause

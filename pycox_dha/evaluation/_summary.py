@@ -6,15 +6,9 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtr, stdtrit
 
-from pycox_dha._data.checks import as_pandas, listed, select_columns
+from pycox_dha._data.checks import as_pandas, check_level, listed, select_columns
 
 _KEYS = ("risk_group", "metric", "cause", "time")
-
-
-def check_level(level: float) -> None:
-    """Refuse a confidence level outside (0, 1)."""
-    if not 0 < level < 1:
-        raise ValueError(f"level must be between 0 and 1, such as 0.95, but is {level!r}.")
 
 
 def summarize(

@@ -1,0 +1,86 @@
+"""How far curves may be from the truth, and the intervals that follow."""
+
+from collections.abc import Hashable
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from scipy.special import ndtri
+
+_TINY = 1e-300
+
+
+class Interval(NamedTuple):
+    """Estimates with their confidence limits, all of one shape."""
+
+    estimate: np.ndarray
+    lower: np.ndarray
+    upper: np.ndarray
+
+
+class Error(dict[Hashable, np.ndarray]):
+    """The errors of T estimates, as multiples of independent standard normal variables.
+
+    A key names some of those variables, and its value has shape (T, variables).
+    """
+
+    def __add__(self, other: "Error") -> "Error":
+        both = {key: self[key] + other[key] for key in self.keys() & other.keys()}
+        return Error(self | other | both)
+
+    def combined(self, matrix: np.ndarray) -> "Error":
+        """Return the errors of ``matrix @ estimates``."""
+        return Error({key: matrix @ value for key, value in self.items()})
+
+    def deviation(self) -> np.ndarray:
+        """Return each estimate's standard error, shape (T,)."""
+        return np.sqrt(sum(np.vecdot(value, value) for value in self.values()))
+
+
+class Errors(Protocol):
+    """The errors of some rows' curves, to first order.
+
+    They are those of ``G = -log(1 - risk)``, where the risk counts from `start`. With no `cause`
+    that is the cumulative hazard. Shapes are as in `Curves`.
+    """
+
+    def variance(
+        self, times: np.ndarray, start: np.ndarray | None, cause: int | None
+    ) -> np.ndarray:
+        """Return the variance of each ``G``, shape (T, n)."""
+
+    def variance_over_time(
+        self, times: np.ndarray, weights: np.ndarray, start: np.ndarray | None, cause: int | None
+    ) -> np.ndarray:
+        """Return that of each row's ``sum(weights G)`` over ascending `times`, shape (1, n)."""
+
+    def over_rows(
+        self, times: np.ndarray, weights: np.ndarray, cause: int | None, specific: bool
+    ) -> Error:
+        """Return the error of ``sum(weights G)`` over the rows, at each of `times`, shape (T, 1).
+
+        `times` are in any order and may repeat, and `weights` has shape (T, n). If `specific`, the
+        cause's own cumulative hazard takes the place of ``G``. For the same `times`, a key means
+        the same variables whichever rows are asked about.
+        """
+
+
+def normal_quantile(level: float) -> float:
+    """Return how many standard errors an interval of this `level` reaches to each side."""
+    return float(ndtri((1 + level) / 2))
+
+
+def risk_interval(hazard: np.ndarray, deviation: np.ndarray, level: float) -> Interval:
+    """Return ``1 - exp(-hazard)`` with limits that are symmetric in ``log(hazard)``.
+
+    `deviation` is the standard error of `hazard`.
+    """
+    reach = np.exp((normal_quantile(level) * deviation / (hazard + _TINY)).clip(max=100))
+    return Interval(*(-np.expm1(-h) for h in (hazard, hazard / reach, hazard * reach)))
+
+
+def share_interval(share: np.ndarray, deviation: np.ndarray, level: float) -> Interval:
+    """Return `risk_interval` for a `share` from 0 to 1 with this standard error."""
+    share = share.clip(0, 1)
+    bounded = share.clip(max=1 - 1e-12)
+    _, lower, upper = risk_interval(-np.log1p(-bounded), deviation / (1 - bounded), level)
+    return Interval(share, np.minimum(lower, share), np.maximum(upper, share))

@@ -1,0 +1,156 @@
+"""Subjects' curves."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from numpy.typing import ArrayLike
+
+from pycox_dha._data.checks import check_cause
+from pycox_dha.evaluation._hosts import Model, Rows
+from pycox_dha.evaluation._subjects import Subjects
+from pycox_dha.plotting._axes import add_legend, new_axes
+
+_MOST_LEGEND_ENTRIES = 10
+
+
+def plot_survival(
+    model: Model,
+    X: Rows = None,
+    times: ArrayLike | None = None,
+    *,
+    conditional_after: ArrayLike | None = None,
+    entry: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+    labels: Sequence[object] | None = None,
+    ax: Axes | None = None,
+    **style: Any,
+) -> Axes:
+    """Draw the survival curve of each row of `X`. With competing risks it is of any event.
+
+    Parameters
+    ----------
+    model, X
+        A fitted model and a few rows, or predictions, as in `evaluation.score`.
+    times : optional
+        Where to evaluate the curves. The default spans the model's follow-up.
+    conditional_after : scalar or shape (n,), optional
+        The time already survived, from which `times` then count.
+    entry, groups : shape (n,), optional
+        Make the rows covariate paths, for a model of this package: a row holds from its `entry`
+        until its subject's next row. Each subject has one curve, from its first entry.
+    labels : optional
+        A legend entry for each curve. The default is the index of `X`, or the subjects in
+        `groups`, for up to ten curves.
+    ax : optional
+        The axes to draw on. The default is those of a new figure.
+    **style
+        Passed to ``Axes.plot``.
+    """
+    if "cause" in style:
+        raise TypeError(
+            "Survival is from every cause at once, so plot_survival takes no `cause`. For the "
+            "risk of one cause use `plot_incidence`."
+        )
+    subjects = Subjects(model, X, times, conditional_after, entry, groups)
+    survival = 1 - subjects.incidence().sum(axis=0)
+    ax = _draw_curves(subjects, survival, "Survival probability", labels, ax, style)
+    ax.set_ylim(0, 1.02)
+    return ax
+
+
+def plot_incidence(
+    model: Model,
+    X: Rows = None,
+    times: ArrayLike | None = None,
+    *,
+    cause: int = 1,
+    conditional_after: ArrayLike | None = None,
+    entry: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+    labels: Sequence[object] | None = None,
+    ax: Axes | None = None,
+    **style: Any,
+) -> Axes:
+    """Draw each row's cumulative incidence of `cause`. The rest is as in `plot_survival`."""
+    subjects = Subjects(model, X, times, conditional_after, entry, groups)
+    incidence = subjects.incidence()
+    name = "Cumulative incidence" + f" of cause {cause}" * (len(incidence) > 1)
+    values = incidence[check_cause(cause, len(incidence)) - 1]
+    return _draw_curves(subjects, values, name, labels, ax, style)
+
+
+def plot_hazard(
+    model: Model,
+    X: Rows,
+    times: ArrayLike | None = None,
+    *,
+    cause: int | None = None,
+    conditional_after: ArrayLike | None = None,
+    entry: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+    labels: Sequence[object] | None = None,
+    ax: Axes | None = None,
+    **style: Any,
+) -> Axes:
+    """Draw each row's hazard under a DHA model, of any event or of one `cause`.
+
+    The rest is as in `plot_survival`.
+    """
+    subjects = Subjects(model, X, times, conditional_after, entry, groups)
+    name = "Hazard" + f" of cause {cause}" * (cause is not None) + " (events per unit of time)"
+    return _draw_curves(subjects, subjects.rate("predict_hazard", cause), name, labels, ax, style)
+
+
+def plot_density(
+    model: Model,
+    X: Rows,
+    times: ArrayLike | None = None,
+    *,
+    cause: int | None = None,
+    conditional_after: ArrayLike | None = None,
+    entry: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+    labels: Sequence[object] | None = None,
+    ax: Axes | None = None,
+    **style: Any,
+) -> Axes:
+    """Draw each row's density under a DHA model. That of a `cause` is the slope of its incidence.
+
+    The rest is as in `plot_survival`.
+    """
+    subjects = Subjects(model, X, times, conditional_after, entry, groups)
+    name = "Density of the event time" + f" for cause {cause}" * (cause is not None)
+    return _draw_curves(subjects, subjects.rate("predict_density", cause), name, labels, ax, style)
+
+
+def _draw_curves(
+    subjects: Subjects,
+    values: np.ndarray,
+    name: str,
+    labels: Sequence[object] | None,
+    ax: Axes | None,
+    style: dict[str, Any],
+) -> Axes:
+    """Draw `values`, shape (times, subjects), on axes that say what they are conditional on."""
+    n_curves, after, clock = len(subjects.names), subjects.after, "Time"
+    if labels is None and n_curves <= _MOST_LEGEND_ENTRIES:
+        labels = subjects.names
+    if labels is not None and (isinstance(labels, str) or len(labels) != n_curves):
+        raise ValueError(f"labels must be a list with an entry for each of the {n_curves} curves.")
+    if after is not None:
+        start = "each subject's own start" if np.ptp(after) else f"time {after[0]:g}"
+        name, clock = f"{name},\ngiven no event by {start}", f"Time since {start}"
+    elif subjects.follows_paths:
+        name += ",\nalong each subject's path from its first entry"
+    ax = new_axes(ax)
+    lines = ax.plot(subjects.times, values, **style)
+    for line in lines:
+        line.sticky_edges.y.append(0)
+    ax.update_datalim([(subjects.times[0], 0)])
+    ax.margins(x=0)
+    ax.set(xlabel=clock, ylabel=name)
+    if labels is not None:
+        add_legend(ax, lines, labels)
+    return ax
