@@ -41,7 +41,15 @@ class Errors(Protocol):
 
     They are those of ``G = -log(1 - risk)``, where the risk counts from `start`. With no `cause`
     that is the cumulative hazard. Shapes are as in `Curves`.
+
+    Attributes
+    ----------
+    peers
+        How many people a flexible model can average over for one row, or else `inf`. It cannot
+        tell a risk from 0, or from 1, more finely than their outcomes could.
     """
+
+    peers: float
 
     def variance(
         self, times: np.ndarray, start: np.ndarray | None, cause: int | None
@@ -69,13 +77,25 @@ def normal_quantile(level: float) -> float:
     return float(ndtri((1 + level) / 2))
 
 
-def risk_interval(hazard: np.ndarray, deviation: np.ndarray, level: float) -> Interval:
+def risk_interval(
+    hazard: np.ndarray, deviation: np.ndarray, level: float, peers: float = np.inf
+) -> Interval:
     """Return ``1 - exp(-hazard)`` with limits that are symmetric in ``log(hazard)``.
 
-    `deviation` is the standard error of `hazard`.
+    `deviation` is the standard error of `hazard`. Towards 0 and 1, the limits reach at least as far
+    as those of a binomial share of `peers` people do on the scale ``arcsin(sqrt(risk))``.
     """
-    reach = np.exp((normal_quantile(level) * deviation / (hazard + _TINY)).clip(max=100))
-    return Interval(*(-np.expm1(-h) for h in (hazard, hazard / reach, hazard * reach)))
+    z = normal_quantile(level)
+    factor = np.exp((z * deviation / (hazard + _TINY)).clip(max=100))
+    risk, lower, upper = (-np.expm1(-h) for h in (hazard, hazard / factor, hazard * factor))
+    if peers == np.inf:
+        return Interval(risk, lower, upper)
+    angle, reach = np.arcsin(np.sqrt(risk)), z / 2 / np.sqrt(peers)
+    least, most = (
+        np.sin(at.clip(0, np.pi / 2)) ** 2
+        for at in (angle - reach * (1 - risk), angle + reach * risk)
+    )
+    return Interval(risk, np.minimum(lower, least), np.maximum(upper, most))
 
 
 def share_interval(share: np.ndarray, deviation: np.ndarray, level: float) -> Interval:

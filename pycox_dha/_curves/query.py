@@ -143,8 +143,9 @@ class Query(Generic[C]):
         def view(
             curves: C, at: np.ndarray, start: np.ndarray | None, rows: Positions
         ) -> np.ndarray:
-            deviation = np.sqrt(errors(rows, curves).variance(at, start, cause))
-            return np.dstack(risk_interval(_log_free(curves, at, start, cause), deviation, level))
+            own, hazard = errors(rows, curves), _log_free(curves, at, start, cause)
+            deviation = np.sqrt(own.variance(at, start, cause))
+            return np.dstack(risk_interval(hazard, deviation, level, own.peers))
 
         values = self._table(as_times(times)[:, None], view, depth=3, work=_ERROR_SIZE)
         return Interval(*np.ascontiguousarray(values.T))

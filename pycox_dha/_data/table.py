@@ -111,15 +111,7 @@ class TableEncoder(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):
 
     def transform(self, X: object, owner: str = "the model") -> np.ndarray:
         """Return the matrix, shape (n, features). A table is matched by column name."""
-        X = as_pandas(X)
-        frame = as_frame(X)
-        if self.named_ and isinstance(X, pd.DataFrame):
-            frame = select_columns(frame, self.columns_)
-        elif frame.shape[1] != len(self.columns_):
-            raise ValueError(
-                f"X has {frame.shape[1]} features, but {owner} is expecting "
-                f"{len(self.columns_)} features as input."
-            )
+        frame = self._in_order(X, owner)
         median, factor = self.scaling_
         width = len(self.numeric_) + len(self.flagged_)
         last = width + sum(c["rows"].shape[1] for c in self.levels_)
@@ -167,6 +159,28 @@ class TableEncoder(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):
             np.array([c["position"] for c in coded], int),
             np.array([len(c["known"]) for c in coded], int),
         )
+
+    def unknown(self, X: object, matrix: np.ndarray) -> np.ndarray:
+        """Flag the gaps and levels in `X`, whose `matrix` this is, that training never saw."""
+        frame, owners = self._in_order(X), self.layout().owners
+        flags = np.zeros(frame.shape, bool)
+        complete = np.delete(self.numeric_, self.flagged_)
+        flags[:, complete] = frame.iloc[:, complete].isna()
+        for at in (c["position"] for c in self.levels_ if len(c["rows"]) > 2):
+            flags[:, at] = ~matrix[:, np.flatnonzero(owners == at)].any(axis=1)
+        return flags
+
+    def _in_order(self, X: object, owner: str = "the model") -> pd.DataFrame:
+        X = as_pandas(X)
+        frame = as_frame(X)
+        if self.named_ and isinstance(X, pd.DataFrame):
+            return select_columns(frame, self.columns_)
+        if frame.shape[1] != len(self.columns_):
+            raise ValueError(
+                f"X has {frame.shape[1]} features, but {owner} is expecting "
+                f"{len(self.columns_)} features as input."
+            )
+        return frame
 
     def _state(self) -> dict[str, Any]:
         return dict(vars(self))

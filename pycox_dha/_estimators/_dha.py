@@ -1,7 +1,7 @@
 """DHA as a scikit-learn estimator."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import astuple, fields
+from dataclasses import astuple, fields, replace
 from functools import cache
 from typing import Any
 
@@ -12,12 +12,14 @@ from sklearn.utils.validation import check_is_fitted
 from sksurv.functions import StepFunction
 from threadpoolctl import ThreadpoolController
 
+from pycox_dha._curves.hazards import HazardCurves
 from pycox_dha._curves.query import Query, Source
 from pycox_dha._data.checks import check_aligned, check_count, listed
-from pycox_dha._data.outcome import Outcome, as_outcome
+from pycox_dha._data.outcome import Outcome, Positions, as_outcome
 from pycox_dha._data.subjects import arrange
 from pycox_dha._data.table import TableEncoder
 from pycox_dha._estimators._base import Seed, SurvivalEstimator
+from pycox_dha._layers.errors import LayerErrors, Uncertainty
 from pycox_dha._layers.fitting import LAYERS, Options, fit_layers
 from pycox_dha._layers.model import LayeredHazard
 from pycox_dha._layers.summary import Record, as_text
@@ -98,6 +100,7 @@ class DHASurvivalAnalysis(SurvivalEstimator):
     model_: LayeredHazard
     gamma_: float
     _records: list[Record]
+    _uncertainty: Uncertainty | None  # which a file of format 1 lacks
     _ranked: bool  # whether Harrell's concordance was valid for the training outcome
 
     @property
@@ -227,8 +230,21 @@ class DHASurvivalAnalysis(SurvivalEstimator):
             raise ValueError(f"DHA needs at least 5 subjects, but n_samples={n_subjects}.")
         # The products are small, and NumPy's, SciPy's and torch's threads would wait on each other.
         with _thread_pools().limit(limits=1, user_api="blas"):
-            model, records, gamma = fit_layers(matrix[order], encoder.layout(), outcome, options)
-        return {"model_": model, "_records": records, "gamma_": gamma, "_ranked": ranked}
+            fitted = fit_layers(matrix[order], encoder.layout(), outcome, options)
+        names = "model_", "_uncertainty", "_records", "gamma_", "_ranked"
+        return dict(zip(names, (*fitted, ranked), strict=True))
+
+    def _query(self, X: Any, *asked: ArrayLike | None) -> Query:
+        matrix = self._matrix(X)
+        source, shapes, known = self._source(matrix), self.model_.shapes, self._uncertainty
+        if known is not None:
+            unknown = cache(lambda: self.encoder_.unknown(X, matrix))
+
+            def errors(rows: Positions, curves: HazardCurves) -> LayerErrors:
+                return LayerErrors(known, shapes, matrix[rows], unknown()[rows], curves)
+
+            source = replace(source, errors=errors)
+        return Query(source, *asked, covariates=[X])
 
     def _source(self, matrix: np.ndarray) -> Source:
         return self.model_.source(matrix)
@@ -236,6 +252,7 @@ class DHASurvivalAnalysis(SurvivalEstimator):
     def _model_state(self) -> dict[str, Any]:
         return {
             "model": self.model_,
+            "uncertainty": self._uncertainty,
             "records": self._records,
             "gamma": self.gamma_,
             "ranked": self._ranked,
@@ -243,6 +260,7 @@ class DHASurvivalAnalysis(SurvivalEstimator):
 
     def _set_model_state(self, state: dict[str, Any]) -> None:
         self.model_, self._records = state["model"], state["records"]
+        self._uncertainty = state.get("uncertainty")
         self.gamma_, self._ranked = state["gamma"], state["ranked"]
 
 

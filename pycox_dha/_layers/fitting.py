@@ -10,6 +10,7 @@ from pycox_dha._data.outcome import Outcome
 from pycox_dha._data.table import Layout
 from pycox_dha._layers.blend import Blend, Start, Verdict
 from pycox_dha._layers.blocks import Blocks
+from pycox_dha._layers.errors import Uncertainty
 from pycox_dha._layers.model import Layer, LayeredHazard
 from pycox_dha._layers.newton import Newton
 from pycox_dha._layers.perceptrons import Ramps
@@ -45,8 +46,8 @@ class Options:
 
 def fit_layers(
     matrix: np.ndarray, layout: Layout, outcome: Outcome, options: Options
-) -> tuple[LayeredHazard, list[Record], float]:
-    """Return the model, a record of each layer, and the `gamma` that was used.
+) -> tuple[LayeredHazard, Uncertainty, list[Record], float]:
+    """Return the model, how sure it is, a record of each layer, and the `gamma` that was used.
 
     Reweighting fits everything again, with each row weighted by its risk under the first fit.
     """
@@ -56,9 +57,11 @@ def fit_layers(
     if options.gamma != 1:
         weights, gamma = harmonic_weights(fit.model, matrix, outcome, options.gamma, options.eps)
     if gamma == 1:
-        return fit.blend.calibrated(fit.model, fit.terms.design.none()), fit.records, 1.0
-    fit = _Fit(matrix, layout, replace(outcome, weights=weights), shapes, options)
-    return linked(fit.model, fit.blend, outcome), fit.records, gamma
+        model = fit.blend.calibrated(fit.model, fit.terms.design.none())
+    else:
+        fit = _Fit(matrix, layout, replace(outcome, weights=weights), shapes, options)
+        model = linked(fit.model, fit.blend, outcome)
+    return model, fit.uncertainty(layout), fit.records, gamma
 
 
 class _Fit:
@@ -85,6 +88,12 @@ class _Fit:
                 else:
                     learners[name]()
                 bar.update()
+
+    def uncertainty(self, layout: Layout) -> Uncertainty:
+        """Return how sure the `model` is."""
+        gain = sum(r.gain for r in self.records if r.kept and r.layer in LAYERS[1:])
+        squares = self.terms.squares(self.newton.regressions)
+        return Uncertainty.of(self.newton, self.share, gain, self.terms.design, squares, layout)
 
     def _additive(
         self, matrix: np.ndarray, layout: Layout, outcome: Outcome, shapes: Shapes
@@ -123,7 +132,7 @@ class _Fit:
                 newton, taken = whole, trial
                 self.blend.adopt(trial.members)
                 pairs = Record("pairs", True, *trial.verdict, describe_pairs(whole, layout))
-        self.model = taken.model
+        self.model, self.newton, self.share = taken.model, newton, taken.verdict.share
         if self.is_additive or len(layout.n_levels):
             name, (_, gain, error) = "additive" if self.is_additive else "levels", plain.verdict
             detail = describe_terms(newton, layout)

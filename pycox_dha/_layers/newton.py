@@ -69,7 +69,7 @@ class Newton:
         if outcome.subjects is None:
             return
         residuals = np.empty(len(outcome))
-        for block, fit in self._fits(self.blocks.first(len(self.blocks))):
+        for block, fit in self.fits():
             residuals[block.rows] = fit.slope.sum(axis=(0, 1))
         is_event, alone = outcome.events > 0, residuals @ residuals
         if np.bincount(outcome.subjects, is_event).max() > 1:
@@ -95,7 +95,7 @@ class Newton:
         other, (value, sums) = copy.copy(self), self._sweep(self.blocks.of(rows))
         parts = zip(self.regressions, self.quadratics, sums, strict=True)
         other.regressions = [r.at_top(whole.without(r.quadratic(own))) for r, whole, own in parts]
-        loss = value - sum(fit.values.sum() for _, fit in other._fits(self.blocks.of(rows)))
+        loss = value - sum(fit.values.sum() for _, fit in other.fits(self.blocks.of(rows)))
         if not loss < 10 + 2 * sum(r.freedom for r in self.regressions):
             other.regressions = self.regressions
             other.blocks = self.blocks.but(rows=np.delete(np.arange(len(self.blocks.matrix)), rows))
@@ -114,7 +114,7 @@ class Newton:
     def chance_of_signal(self) -> float:
         """Return the posterior chance that the covariates matter at all."""
         log_odds = math.log(_ODDS) - sum(r.penalty(r) + r.complexity for r in self.regressions)
-        for block, fit in self._fits(self.blocks.first(len(self.blocks))):
+        for block, fit in self.fits():
             log_odds += (
                 fit.values - block.likelihood(0 * fit.slope + self.shapes.cohort[..., None]).values
             ).sum()
@@ -162,16 +162,22 @@ class Newton:
 
     def _sweep(self, blocks: Iterable[Block]) -> tuple[float, list[Sums]]:
         """Return the log-likelihood of these blocks, and each cause's sums over them."""
-        value, sums = 0.0, [r.sums(len(self.blocks.design)) for r in self.regressions]
-        for block, fit in self._fits(blocks):
+        sums = [r.sums(len(self.blocks.design)) for r in self.regressions]
+        return self.add_to(sums, blocks), sums
+
+    def add_to(self, sums: list[Sums], blocks: Iterable[Block] | None = None) -> float:
+        """Add some `blocks`, or all, to each cause's `sums`, and return their log-likelihood."""
+        value = 0.0
+        for block, fit in self.fits(blocks):
             value += fit.values.sum()
             for own, slope, curvature in zip(sums, fit.slope, fit.curvature, strict=True):
                 own.add(block.features, block.levels, slope, curvature)
-        return value, sums
+        return value
 
-    def _fits(self, blocks: Iterable[Block]) -> Iterator[tuple[Block, Fit]]:
+    def fits(self, blocks: Iterable[Block] | None = None) -> Iterator[tuple[Block, Fit]]:
+        """Yield some `blocks`, or all, with how well the coefficients fit them."""
         table, levels, baseline = self._arrays()
-        for block in blocks:
+        for block in self.blocks.first(len(self.blocks)) if blocks is None else blocks:
             effects = table @ block.features
             if block.levels is not None:
                 effects[:, 0] += levels @ block.levels

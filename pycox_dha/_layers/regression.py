@@ -154,6 +154,11 @@ class Regression:
         return np.repeat(["baseline", *(kind.name for kind in self.kinds)], self._counts)
 
     @property
+    def n_categories(self) -> int:
+        """The number of large categories."""
+        return int(self.category.max(initial=-1)) + 1
+
+    @property
     def _counts(self) -> list[int]:
         return [1, *(len(kind.terms) for kind in self.kinds)]
 
@@ -203,13 +208,9 @@ class Regression:
         A solved coefficient ``b`` with posterior variance ``V`` and prior variance ``a`` has the
         score ``b / V`` and the information ``1 / V - 1 / a``.
         """
-        solved, n_base, n_categories = (
-            self.solved,
-            len(self.shapes.baseline),
-            self.category.max(initial=-1) + 1,
-        )
+        solved, n_base = self.solved, len(self.shapes.baseline)
         prior = self.variances[solved]
-        root = quadratic.root(prior, self.level_variances, n_categories)
+        root = quadratic.root(prior, self.level_variances, self.n_categories)
         spread = np.einsum("ij,ij->j", root, root)
         score[solved], information[solved] = (
             self.values[solved] / spread,
@@ -230,7 +231,7 @@ class Regression:
         complexity = np.log(np.sqrt(prior) / root.diagonal())[n_base:].sum() - sum(evidences[1:])
         complexity += log_evidence(score[active], information[active], prior[n_base:]).sum()
         freedom, level_variances = np.sum(1 - spread / prior), self.level_variances.copy()
-        for category in range(n_categories):
+        for category in range(self.n_categories):
             mine = self.category == category
             known, variance = quadratic.level_hessian.diagonal()[mine], level_variances[mine]
             level_variances[mine] = level_variance(

@@ -91,7 +91,7 @@ class Terms:
     def pairs(self, regressions: list[Regression]) -> list[Kind]:
         """Return the products of the lines that matter most, and add them to the design."""
         owners, first = self._layout.owners, len(self.design)
-        ranks = np.argsort(-self._squares(regressions)[self._varied], kind="stable")
+        ranks = np.argsort(-self.squares(regressions)[self._varied], kind="stable")
         top = self._varied[ranks[:_MOST_PAIRED]]
         pairs = top[np.array(np.triu_indices(len(top), 1))]
         pairs = pairs[:, owners[pairs[0]] != owners[pairs[1]]]
@@ -113,18 +113,17 @@ class Terms:
             self._varied[~self._is_coded[self._varied]],
             int(np.clip(self._n_events / 10, 100, 500)),
         )
-        is_chance = self._squares(regressions)[varied] * self._n_events < 4 * np.log(
-            len(varied) + 1
-        )
+        is_chance = self.squares(regressions)[varied] * self._n_events < 4 * np.log(len(varied) + 1)
         chosen = varied[np.lexsort([varied * GOLDEN % 1, is_chance])[:most]]
         return np.union1d(chosen, np.setdiff1d(self._varied, varied))
 
     def _relevance(self, regressions: list[Regression]) -> np.ndarray:
         """Return a factor from 0.7 to 2 for each column's variances, by its effects so far."""
-        squares = self._squares(regressions)
+        squares = self.squares(regressions)
         return np.sqrt((1 + squares / (squares.mean() + 1e-12)) / 2).clip(max=2)
 
-    def _squares(self, regressions: list[Regression]) -> np.ndarray:
+    def squares(self, regressions: list[Regression]) -> np.ndarray:
+        """Return the sum of each column's squared coefficients, shape (p,)."""
         p, squares = len(self.design.used), np.zeros(len(self.design.used))
         for r in regressions:
             own = r.active[r.features[r.active] < self.design.n_own]
