@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pycox_dha import datasets, evaluation, losses, nets, plotting
+    from pycox_dha import datasets, evaluation, inspection, losses, nets, plotting
     from pycox_dha._data.checks import ExtrapolationWarning
     from pycox_dha._data.outcome import Target
     from pycox_dha._estimators import DHASurvivalAnalysis, HarmonicCoxSurvivalAnalysis
@@ -25,6 +25,7 @@ __all__ = [
     "Target",
     "datasets",
     "evaluation",
+    "inspection",
     "load",
     "losses",
     "nets",

@@ -27,6 +27,9 @@ class Error(dict[Hashable, np.ndarray]):
         both = {key: self[key] + other[key] for key in self.keys() & other.keys()}
         return Error(self | other | both)
 
+    def __sub__(self, other: "Error") -> "Error":
+        return self + Error({key: -value for key, value in other.items()})
+
     def combined(self, matrix: np.ndarray) -> "Error":
         """Return the errors of ``matrix @ estimates``."""
         return Error({key: matrix @ value for key, value in self.items()})

@@ -1,7 +1,6 @@
 """How much a prediction moves with the log of each rate behind it."""
 
 import numpy as np
-from scipy.special import exprel
 
 from pycox_dha._curves.hazards import HazardCurves
 
@@ -26,21 +25,26 @@ def slopes(
     is_cause = (np.arange(1, len(rates) + 1) == cause)[:, None, None, None]
     if cause is None or specific:
         early[1:] += late
-        result = rates.astype(np.float32) * early.astype(np.float32)
-        return result if cause is None else result * is_cause
+        if not specific:
+            return rates.astype(np.float32) * early.astype(np.float32)
+        # In double precision, because a hazard is a difference between two near times.
+        return rates * (cause is None or is_cause) * early
+    rates, early, late = (part.astype(np.float32) for part in (rates, early, late))
     cells = rates * early
     cells[:, :-1] += rates[:, 1:] * late
-    hazard = cells.sum(axis=0)
-    kept = exprel(-hazard)
-    survival = np.exp(hazard - hazard.cumsum(axis=0)) * kept
+    hazard = cells.sum(axis=0) + np.float32(1e-30)
+    before = np.tri(len(hazard), k=-1, dtype=np.float32)
+    survival = np.exp(-np.tensordot(before, hazard, 1)) * (np.expm1(-hazard) / -hazard)
     gains = survival * cells[cause - 1]
-    risk = gains.cumsum(axis=0)
-    still_to_come = np.where(hazard > 1e-4, (1 - np.exp(-hazard) / kept) / (hazard + 1e-300), 0.5)
-    effect = is_cause * survival - (risk[-1] - risk + still_to_come * gains)
-    effect /= np.maximum(1 - risk[-1], 1e-16)
+    # Of a cell's gain, the part that comes after a random moment in it: a half, or less.
+    wide = hazard.clip(0.03, 50)
+    later = np.tensordot(before.T, gains, 1) + gains * (1 / hazard.clip(0.03) - 1 / np.expm1(wide))
+    free = np.exp(-hazard.sum(axis=0)) + (survival * cells[~is_cause.ravel()]).sum(axis=(0, 1))
+    effect = (is_cause * survival - later) / (free + np.float32(1e-16))
     result = effect * early
     result[:, 1:] += effect[:, :-1] * late
-    return (result * rates).astype(np.float32)
+    result *= rates
+    return result
 
 
 def _exposure(curves: HazardCurves, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -170,6 +170,20 @@ class TableEncoder(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):
             flags[:, at] = ~matrix[:, np.flatnonzero(owners == at)].any(axis=1)
         return flags
 
+    def has_levels(self, position: int) -> bool:
+        """Tell whether the column at this `position` is a category."""
+        return position not in self.numeric_
+
+    def check_levels(self, position: int, values: pd.Series) -> None:
+        """Refuse `values` that the category at this `position` did not have in training."""
+        known = next(c["known"] for c in self.levels_ if c["position"] == position)
+        codes, keys = _keys(values)
+        if (unseen := _positions(keys, known)[codes] < 0).any():
+            raise ValueError(
+                f"Column {self.columns_[position]!r} has no level {listed(values[unseen])}. Its "
+                f"levels are {listed((key for key in known if key != _MISSING), 40)}."
+            )
+
     def _in_order(self, X: object, owner: str = "the model") -> pd.DataFrame:
         X = as_pandas(X)
         frame = as_frame(X)
@@ -197,11 +211,8 @@ class TableEncoder(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):
         """Return each row's level, or -1 for one that the training rows did not have."""
         (codes, keys), known = _keys(values), column["known"]
         name = self.columns_[column["position"]]
-        levels = np.array([known.get(key, -1) for key in keys])
+        levels = _positions(keys, known)
         if (levels[:-1] < 0).any():
-            # A round trip through a file turns "01" into 1, and "True" into True.
-            loose = {_as_number(key): level for key, level in known.items()}
-            levels = np.array([known.get(key, loose.get(_as_number(key), -1)) for key in keys])
             unseen = Counter(keys[code] for code in codes[(levels[codes] < 0) & (codes >= 0)])
             if unseen and len(known) > 1:
                 self._check_levels(name, unseen, len(codes), column)
@@ -400,6 +411,15 @@ def _keys(column: pd.Series) -> tuple[np.ndarray, list[str]]:
         return str(level)
 
     return codes, [*map(key, levels), _MISSING]  # a gap's code is -1
+
+
+def _positions(keys: list[str], known: dict[str, int]) -> np.ndarray:
+    """Return what each of `_keys` is `known` as, or -1."""
+    if all(key in known for key in keys[:-1]):
+        return np.array([known.get(key, -1) for key in keys])
+    # A round trip through a file turns "01" into 1, and "True" into True.
+    loose = {_as_number(key): level for key, level in known.items()}
+    return np.array([known.get(key, loose.get(_as_number(key), -1)) for key in keys])
 
 
 def _is_too_many(count: int, n_rows: int, chance: float) -> bool:

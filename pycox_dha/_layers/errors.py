@@ -34,8 +34,8 @@ class Uncertainty:
     design, firsts
         The additive layer's features, and where its levels are, as in `Levels`.
     causes
-    freedom, extra
-        The effective number of additive coefficients, and those that the interactions are worth.
+    freedom, gain
+        The effective number of additive coefficients, and ``g``.
     n_events, n_subjects
     ranges : shape (3, p)
         Each column's lowest and highest familiar value, and the log hazard's deviation for each
@@ -48,11 +48,16 @@ class Uncertainty:
     firsts: np.ndarray
     causes: list[Posterior]
     freedom: float
-    extra: float
+    gain: float
     n_events: int
     n_subjects: int
     ranges: np.ndarray
     unknown: np.ndarray
+
+    @property
+    def extra(self) -> float:
+        """The free coefficients that the interactions' errors are worth."""
+        return _ERROR_PER_GAIN * max(self.gain - _CHANCE_GAIN, 0) ** 0.5
 
     @classmethod
     def of(
@@ -77,7 +82,7 @@ class Uncertainty:
             newton.blocks.firsts,
             posteriors(newton, share),
             max(float(sum(r.freedom for r in newton.regressions)), 3.0),
-            _ERROR_PER_GAIN * max(gain - _CHANCE_GAIN, 0) ** 0.5,
+            float(gain),
             n_events,
             len(outcome) if outcome.subjects is None else int(outcome.subjects.max()) + 1,
             np.array([columns.low, columns.high, columns.factor * np.sqrt(squares)], np.float32),
@@ -123,7 +128,7 @@ class LayerErrors:
     ) -> Error:
         """Use the wary priors, and count as an error how far they would move the result."""
         by_node = slopes(self._curves, times, None, cause, specific)
-        by_node *= weights.astype(np.float32)
+        by_node *= weights.astype(by_node.dtype)
         error, bias, alone = Error(), 0.0, 0.0
         for k, (own, slope, by_shape) in enumerate(self._by_cause(by_node)):
             level, table = by_shape[0], by_shape @ self._features.T
@@ -145,7 +150,9 @@ class LayerErrors:
         """Return the variance of what has these `slopes`, shape (T, n)."""
         # Single precision cannot hold the square of every slope.
         scale = np.abs(by_node).max(axis=(0, 1)) + np.float32(1e-37)
-        inside, outside, x = np.zeros(scale.shape), np.zeros(scale.shape), self._features
+        total, x, known = np.zeros(scale.shape), self._features, self._known
+        # What is missed of the interactions cannot be much more than all that there is of them.
+        most = 2 * (2 * known.gain + known.extra) / known.n_events
         for own, slope, by_shape in self._by_cause(by_node / scale):
             level = by_shape[0]
             terms = np.vstack([level[None], slope, by_shape[own.which] * x[own.features, None]])
@@ -153,11 +160,11 @@ class LayerErrors:
             errors = np.tensordot(own.fitted.root, terms, 1)
             rest = np.square(own.fitted.rest) @ np.square(x)
             rest[0] += np.square(own.level_deviations[self._levels]).sum(axis=1)
-            inside += np.einsum("jtn,jtn->tn", errors, errors)
-            inside += np.einsum("stn,stn,sn->tn", by_shape, by_shape, rest)
-            outside += np.square(level) * np.vecdot(self._outside, self._outside)
-        inside *= 1 + self._known.extra / self._known.freedom
-        return (inside + outside) * np.square(scale, dtype=float)
+            variance = np.einsum("jtn,jtn->tn", errors, errors)
+            variance += np.einsum("stn,stn,sn->tn", by_shape, by_shape, rest)
+            total += variance + np.minimum(variance * known.extra / known.freedom, most * level**2)
+            total += level**2 * np.vecdot(self._outside, self._outside)
+        return total * np.square(scale, dtype=float)
 
     def _by_cause(self, by_node: np.ndarray) -> Iterator[tuple[Posterior, np.ndarray, np.ndarray]]:
         """Yield each cause's posterior, and its slopes by node and by shape in time."""

@@ -8,12 +8,12 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from pycox_dha._curves.paths import Paths
+from pycox_dha._curves.query import Query
 from pycox_dha._data.checks import (
     ExtrapolationWarning,
     as_numbers,
     as_times,
     check_aligned,
-    check_cause,
     per_row,
 )
 from pycox_dha._data.outcome import group_codes
@@ -22,7 +22,6 @@ from pycox_dha.evaluation._predictions import Predictions, own_times, predict_cu
 
 _EVEN_TIMES = 600
 _MOST_CURVES = 500
-_SHARE_WINDOW = 1e-4  # of the time axis: too short to see, and long enough for single precision
 
 
 class Subjects:
@@ -86,11 +85,20 @@ class Subjects:
         """Return the cumulative incidence, shape (causes, T, subjects)."""
         return self._within_follow_up(lambda: 1 - self._free())
 
+    def limits(self, level: float, cause: int | None) -> np.ndarray | None:
+        """Return the lower and upper limits of the risk, (2, T, subjects), if the model has any."""
+        with warnings.catch_warnings(action="ignore"):  # The same rows and times have just warned.
+            query = query_with_errors(self._source.model, self._source.X, self.after)
+            if query is None or self.follows_paths:
+                return None
+            return self._within_follow_up(
+                lambda: np.array(query.risk_interval(self.times, level, cause)[1:]).swapaxes(1, 2)
+            )
+
     def rate(self, method: str, cause: int | None) -> np.ndarray:
         """Return what the model's `method` gives, or the part of it due to `cause`: (T, subjects).
 
-        Cause k has the share ``dH_k / sum of dH`` of both the hazard and the density, where H are
-        the causes' cumulative hazards. Unlike incidences, those still rise once few are left.
+        A cause has the same share of the density as of the hazard.
         """
         model = self._source.model
         if not (hasattr(model, "predict_density") and hasattr(model, method)):
@@ -100,21 +108,17 @@ class Subjects:
         if self._is_default:
             # Events recorded at 0 make a spike too thin to see and tall enough to flatten the rest.
             self.times = self.times[self.times >= self.times[-1] / _EVEN_TIMES]
-        values = self._within_follow_up(lambda: self._ask(method, self.times).T)
-        n_causes = getattr(model, "n_causes", 1)
-        if cause is None or check_cause(cause, n_causes) == n_causes == 1:
+        values = self._within_follow_up(lambda: self._ask(method))
+        if cause is None:
             return values
-        ends = np.append(self.times, self.times + _SHARE_WINDOW * (self.times[-1] or 1))
         with warnings.catch_warnings(action="ignore"):  # The same rows and times have just warned.
-            hazards = self._ask("predict_expected_events", ends)
-        hazards = hazards if hasattr(model, "predict_cif") else hazards.transpose(1, 2, 0)
-        gains = (hazards[:, len(self.times) :] - hazards[:, : len(self.times)]).clip(0)
-        total = gains.sum(axis=0)
-        return values * gains[cause - 1] / np.where(total > 0, total, 1)
+            own, total = (self._ask("predict_hazard", cause=k) for k in (cause, None))
+        return values * own / np.where(total > 0, total, 1)
 
-    def _ask(self, method: str, times: np.ndarray) -> np.ndarray:
+    def _ask(self, method: str, **options: int | None) -> np.ndarray:
         predict = getattr(self._source.model, method)
-        return as_numbers(predict(self._source.X, times=times, **self._asked), method)
+        values = predict(self._source.X, times=self.times, **self._asked, **options)
+        return as_numbers(values, method).T
 
     def _free(self) -> np.ndarray:
         """Return the chance of being free of each cause, shape (causes, T, subjects).
@@ -166,3 +170,11 @@ class Subjects:
         return np.union1d(
             np.linspace(0, own.max(), _EVEN_TIMES), np.quantile(own, np.linspace(0, 1, 200))
         )
+
+
+def query_with_errors(model: Model, X: Rows, after: np.ndarray | None = None) -> Query | None:
+    """Return the query of `X`, given survival until `after`, if the model has intervals."""
+    if not (comes_from(model, "pycox_dha") and hasattr(model, "predict_risk_interval")):
+        return None
+    query = model._query(X, after)
+    return None if query.source.errors is None else query

@@ -2,14 +2,24 @@
 
 from pycox_dha.plotting._curves import plot_density, plot_hazard, plot_incidence, plot_survival
 from pycox_dha.plotting._fitter import plot_hazard_ratios, plot_weights
+from pycox_dha.plotting._inspection import (
+    plot_contrast,
+    plot_contributions,
+    plot_importance,
+    plot_partial_effect,
+)
 from pycox_dha.plotting._validation import plot_calibration, plot_risk_groups
 
 __all__ = [
     "plot_calibration",
+    "plot_contrast",
+    "plot_contributions",
     "plot_density",
     "plot_hazard",
     "plot_hazard_ratios",
+    "plot_importance",
     "plot_incidence",
+    "plot_partial_effect",
     "plot_risk_groups",
     "plot_survival",
     "plot_weights",

@@ -1,5 +1,6 @@
 """What the figures share: axes, guides, and legends that show users' text as it is."""
 
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,12 +9,42 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.legend import Legend
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from numpy.typing import ArrayLike
 
 GUIDE: dict[str, Any] = {"color": "0.5", "linestyle": "--", "linewidth": 1, "zorder": 0}
 
 
 def new_axes(ax: Axes | None, height: float = 4.8) -> Axes:
     return plt.subplots(figsize=(6.4, height), layout="constrained")[1] if ax is None else ax
+
+
+def add_band(ax: Axes, line: Line2D, lower: ArrayLike, upper: ArrayLike) -> None:
+    """Shade the interval of a `line`, in its colour."""
+    limits = np.asarray(lower), np.asarray(upper)
+    ax.fill_between(line.get_xdata(), *limits, color=line.get_color(), alpha=0.18, linewidth=0)
+
+
+def with_level(level: float | None) -> str:
+    """Return the words that end the name of an axis with intervals."""
+    return "" if level is None else f" ({100 * level:g}% interval)"
+
+
+def as_ratios(ax: Axes, which: str) -> None:
+    """Give the ``"x"`` or the ``"y"`` axis a log scale with plain numbers, after drawing on it."""
+    ax.set(**{f"{which}scale": "log"})
+    axis = ax.xaxis if which == "x" else ax.yaxis
+    decades = np.ptp(np.log10(axis.get_view_interval()))
+    multiples = (1,) if decades > 3 else (1, 2, 5) if decades > 1.5 else (1, 1.5, 2, 3, 5, 7)
+    axis.set_major_locator(LogLocator(subs=multiples) if decades > 0.5 else MaxNLocator(7))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axis.set_minor_formatter(NullFormatter())
+
+
+def wrap(text: str, width: int = 34) -> str:
+    """Break a long label into lines."""
+    return "\n".join(textwrap.wrap(text, width))
 
 
 def shifts(n_series: int) -> np.ndarray:

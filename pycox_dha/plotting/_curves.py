@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from pycox_dha._data.checks import check_cause
 from pycox_dha.evaluation._hosts import Model, Rows
 from pycox_dha.evaluation._subjects import Subjects
-from pycox_dha.plotting._axes import add_legend, new_axes
+from pycox_dha.plotting._axes import add_band, add_legend, new_axes, with_level
 
 _MOST_LEGEND_ENTRIES = 10
 
@@ -23,6 +23,7 @@ def plot_survival(
     conditional_after: ArrayLike | None = None,
     entry: ArrayLike | None = None,
     groups: ArrayLike | None = None,
+    level: float | None = 0.95,
     labels: Sequence[object] | None = None,
     ax: Axes | None = None,
     **style: Any,
@@ -40,6 +41,9 @@ def plot_survival(
     entry, groups : shape (n,), optional
         Make the rows covariate paths, for a model of this package: a row holds from its `entry`
         until its subject's next row. Each subject has one curve, from its first entry.
+    level
+        The confidence level of a band around each of up to ten curves, for a model that has
+        intervals, and not along paths. None draws no bands.
     labels : optional
         A legend entry for each curve. The default is the index of `X`, or the subjects in
         `groups`, for up to ten curves.
@@ -55,7 +59,9 @@ def plot_survival(
         )
     subjects = Subjects(model, X, times, conditional_after, entry, groups)
     survival = 1 - subjects.incidence().sum(axis=0)
-    ax = _draw_curves(subjects, survival, "Survival probability", labels, ax, style)
+    limits = _limits(subjects, level, None)
+    band = None if limits is None else (1 - limits[0], limits[1])
+    ax = _draw_curves(subjects, survival, "Survival probability", labels, ax, style, band)
     ax.set_ylim(0, 1.02)
     return ax
 
@@ -69,6 +75,7 @@ def plot_incidence(
     conditional_after: ArrayLike | None = None,
     entry: ArrayLike | None = None,
     groups: ArrayLike | None = None,
+    level: float | None = 0.95,
     labels: Sequence[object] | None = None,
     ax: Axes | None = None,
     **style: Any,
@@ -78,7 +85,8 @@ def plot_incidence(
     incidence = subjects.incidence()
     name = "Cumulative incidence" + f" of cause {cause}" * (len(incidence) > 1)
     values = incidence[check_cause(cause, len(incidence)) - 1]
-    return _draw_curves(subjects, values, name, labels, ax, style)
+    band = _limits(subjects, level, cause)
+    return _draw_curves(subjects, values, name, labels, ax, style, band)
 
 
 def plot_hazard(
@@ -125,6 +133,16 @@ def plot_density(
     return _draw_curves(subjects, subjects.rate("predict_density", cause), name, labels, ax, style)
 
 
+def _limits(
+    subjects: Subjects, level: float | None, cause: int | None
+) -> tuple[np.ndarray, float] | None:
+    """Return the limits of the risk with their level, if they are to be drawn."""
+    if level is None or len(subjects.names) > _MOST_LEGEND_ENTRIES:
+        return None
+    limits = subjects.limits(level, cause)
+    return None if limits is None else (limits, level)
+
+
 def _draw_curves(
     subjects: Subjects,
     values: np.ndarray,
@@ -132,6 +150,7 @@ def _draw_curves(
     labels: Sequence[object] | None,
     ax: Axes | None,
     style: dict[str, Any],
+    band: tuple[np.ndarray, float] | None = None,
 ) -> Axes:
     """Draw `values`, shape (times, subjects), on axes that say what they are conditional on."""
     n_curves, after, clock = len(subjects.names), subjects.after, "Time"
@@ -146,6 +165,10 @@ def _draw_curves(
         name += ",\nalong each subject's path from its first entry"
     ax = new_axes(ax)
     lines = ax.plot(subjects.times, values, **style)
+    if band is not None:
+        name += with_level(band[1])
+        for line, limits in zip(lines, band[0].transpose(2, 0, 1), strict=True):
+            add_band(ax, line, *limits)
     for line in lines:
         line.sticky_edges.y.append(0)
     ax.update_datalim([(subjects.times[0], 0)])

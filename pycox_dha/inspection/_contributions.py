@@ -1,0 +1,173 @@
+"""Shapley values of each row's risk."""
+
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from pycox_dha._data.checks import as_times, check_count, listed, select_columns
+from pycox_dha.evaluation._hosts import Model, Rows
+from pycox_dha.inspection._table import Columns, Table, check_work
+
+if TYPE_CHECKING:
+    import shap
+
+_OTHERS = "all other columns"
+_BATCH_CELLS = 2**21
+_MOST_CANDIDATES, _BINS = 2000, 8
+
+
+def contributions(
+    model: Model,
+    X: Rows,
+    time: float,
+    *,
+    background: Rows = None,
+    columns: Columns = None,
+    cause: int | None = None,
+    n_samples: int = 48,
+    random_state: int | np.random.Generator | None = 0,
+) -> "shap.Explanation":
+    """Split each row's risk by one `time`, less the mean risk, among its columns.
+
+    The parts are Shapley values. A background row turns into the row a column at a time, in a
+    random order and in the reverse of it, and each column gets the mean change in risk at its turn.
+    They add up exactly, and a column that the model ignores gets exactly 0.
+
+    Parameters
+    ----------
+    model, X
+        A fitted model, and the table or matrix of the rows to explain.
+    time
+        The horizon.
+    background : optional
+        The people to compare with, such as the training rows. The default is `X`.
+    columns : optional
+        Some columns, or a dict of names and lists of columns that count as one. The rest count
+        as one more. The default is each column on its own.
+    cause
+        One of the competing causes. The default is any event.
+    n_samples
+        How many background rows stand for all, each with an order of its own.
+    random_state
+        Seeds the orders.
+
+    Returns
+    -------
+    shap.Explanation
+        ``values`` has shape (n, columns), ``data`` holds the raw values, and ``base_values`` is
+        the background's mean risk. shap's own plots take it.
+    """
+    import shap
+
+    check_count(n_samples, "n_samples")
+    table, times = Table(model, X, cause), as_times(time, "time")
+    if len(times) > 1:
+        raise ValueError(f"time must be one number, but is {listed(times)}.")
+    sets, own = _players(table, columns), table.frame
+    others = own if background is None else Table.read(background)
+    if background is None and len(own[table.columns].drop_duplicates()) == 1:
+        raise ValueError(
+            "One person's risk is explained against other people's. Give some, such as the "
+            "training rows, as `background`."
+        )
+    others = select_columns(others, table.columns)
+    size = 2 * n_samples * len(sets) * own.shape[1]
+    check_work(size * len(own), "Explain fewer rows, or name the `columns` of interest.")
+
+    def predict(frame: pd.DataFrame) -> np.ndarray:
+        return table.risk(1 - table.predictions(frame).at(times).astype(float))[0]
+
+    # What the model ignores comes from a row of X, so that the background need not have it.
+    filler = own.drop(columns=table.columns).iloc[np.zeros(len(others), int)]
+    others = pd.concat([part.reset_index(drop=True) for part in (others, filler)], axis=1)
+    others = others[own.columns]
+    if background is not None:
+        predict(others)  # which warns of what is unfamiliar there
+    with table.quietly(times[0]):
+        ends, starts = predict(own), predict(others)
+        chosen, weights = _stand_ins(others[table.columns], starts, n_samples)
+        pool = _stacked(own, others.iloc[chosen])
+        player = {column: k for k, members in enumerate(sets.values()) for column in members}
+        rng = np.random.default_rng(random_state)
+        turns = rng.permuted(np.tile(np.arange(len(sets)), (n_samples, 1)), axis=1)
+        turns, sample = np.vstack([turns, len(sets) - 1 - turns]), np.tile(np.arange(n_samples), 2)
+        values, steps = np.zeros((len(own), len(sets))), np.arange(1, len(sets))
+        n_walks, batch = len(own) * len(turns), 1 + _BATCH_CELLS // (len(sets) * own.shape[1])
+        for first in range(0, n_walks, batch):
+            row, walk = np.divmod(np.arange(first, min(first + batch, n_walks)), len(turns))
+            path = np.repeat(ends[row, None], len(sets) + 1, axis=1)
+            path[:, 0] = starts[chosen[sample[walk]]]
+            if len(steps):
+                mixed = {}
+                for column, cells in pool.items():
+                    has_turned = turns[walk, player.get(column, 0), None] < steps
+                    source = np.where(has_turned, row[:, None], len(own) + sample[walk, None])
+                    mixed[column] = cells.array.take(source.ravel())
+                path[:, 1:-1] = predict(pd.DataFrame(mixed, copy=False)).reshape(len(row), -1)
+            changes = np.take_along_axis(np.diff(path), turns[walk], axis=1)
+            np.add.at(values, row, changes * weights[sample[walk], None] / 2)
+    shown = [
+        own[members[0]] if len(members) == 1 else pd.Series("", own.index)
+        for members in sets.values()
+    ]
+    return shap.Explanation(
+        values,
+        base_values=np.full(len(own), weights @ starts[chosen]),
+        data=_as_array(shown),
+        feature_names=[str(name) for name in sets],
+    )
+
+
+def _players(table: Table, columns: Columns) -> dict[Hashable, list[Hashable]]:
+    """Return sets that hold every column once."""
+    sets = table.sets(columns)
+    named = pd.Series([column for members in sets.values() for column in members], dtype=object)
+    if named.duplicated().any():
+        raise ValueError(f"Column {listed(named[named.duplicated()])} is in two sets of `columns`.")
+    rest = [column for column in table.columns if column not in set(named)]
+    return sets | {_OTHERS: rest} if rest else sets
+
+
+def _stand_ins(frame: pd.DataFrame, risk: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return `count` rows that are spread as all are, and weights that give the mean `risk`.
+
+    Each is picked to bring the shares of every column's eighths, or levels, nearest to the table's.
+    """
+    candidates = np.argsort(risk, kind="stable")[:: 1 + len(risk) // _MOST_CANDIDATES]
+    parts = []
+    for column in [pd.Series(risk), *(cells for _, cells in frame.items())]:
+        cells, cuts = column.iloc[candidates], np.arange(1, _BINS + 1) / _BINS
+        if cells.dtype.kind in "iuf":
+            parts.append(cells.rank(pct=True).to_numpy(float, na_value=2)[:, None] <= cuts)
+        else:
+            common = cells.value_counts(dropna=False).index[:_BINS]
+            parts.append(common.get_indexer(cells)[:, None] == np.arange(len(common)))
+    features = np.hstack(parts, dtype=np.float32)
+    features -= features.mean(axis=0)
+    cost, picks = np.vecdot(features, features) / 2, np.zeros(count, int)
+    uses = np.zeros(len(candidates))
+    for k in range(count):
+        picks[k] = np.where(uses > uses.min(), np.inf, cost).argmin()
+        cost += features @ features[picks[k]]
+        uses[picks[k]] += 1
+    chosen = candidates[picks]
+    gaps = risk[chosen] - risk[chosen].mean()
+    tilt = (risk.mean() - risk[chosen].mean()) * gaps / (gaps @ gaps + 1e-20)
+    return chosen, 1 / count + (tilt - tilt.mean()) * min(
+        1, 1 / (count * np.abs(tilt).max() + 1e-20)
+    )
+
+
+def _stacked(own: pd.DataFrame, others: pd.DataFrame) -> dict[Hashable, pd.Series]:
+    """Return each column of both tables, end to end."""
+    return {name: pd.concat([cells, others[name]]) for name, cells in own.items()}
+
+
+def _as_array(columns: list[pd.Series]) -> np.ndarray:
+    """Return raw values with NaN for a gap: as numbers if all are, and else as they came."""
+    if all(column.dtype.kind in "biuf" for column in columns):
+        return np.column_stack([column.to_numpy(float, na_value=np.nan) for column in columns])
+    cells = [column.astype(object).where(column.notna(), np.nan) for column in columns]
+    return np.column_stack([column.to_numpy(object) for column in cells])

@@ -1,0 +1,188 @@
+"""A model's input as named columns, which can be changed and put to the model again."""
+
+import warnings
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+from typing import TypeAlias
+
+import narwhals.stable.v2 as nw
+import numpy as np
+import pandas as pd
+
+from pycox_dha._data.checks import (
+    ExtrapolationWarning,
+    as_numbers,
+    as_pandas,
+    check_cause,
+    listed,
+    select_columns,
+)
+from pycox_dha._data.table import UnfamiliarRowsWarning, as_frame
+from pycox_dha.evaluation._hosts import Model, Rows, comes_from, unwrap
+from pycox_dha.evaluation._predictions import Predictions, own_times
+
+# Some columns, or names for sets of columns that go together.
+Columns: TypeAlias = Sequence[Hashable] | Mapping[Hashable, Sequence[Hashable]] | None
+
+MOST_CELLS = 2 * 10**10  # of all the tables that one call puts to a model
+_LIFELINES_ROLES = ("duration", "event", "entry", "weights", "cluster")
+
+
+class Table:
+    """The rows of `X`, and the model that reads them.
+
+    Attributes
+    ----------
+    frame
+        `X` with its own labels. An array's columns are numbered from 0.
+    columns
+        Those that the model reads, as far as it says.
+    source
+        The model's predictions for `X` as it is.
+    """
+
+    def __init__(self, model: Model, X: Rows, cause: int | None) -> None:
+        if hasattr(model, "shape"):
+            raise TypeError("Give the fitted model. Predictions cannot show what a column does.")
+        self._model, self._given, self.cause = model, X, cause
+        self.frame = self.read(X)
+        self.source = Predictions(model, X)
+        self.columns = _columns_read(model, self.frame) or list(self.frame.columns)
+        self._inner = self.source.model if unwrap(model, X)[1] is X else None
+
+    @staticmethod
+    def read(X: Rows) -> pd.DataFrame:
+        """Return a table, a matrix or a tensor as a DataFrame."""
+        if isinstance(X, tuple | pd.Series) or len(getattr(X, "shape", (0, 0))) != 2:
+            raise TypeError(
+                "X must be one table or matrix, with a row for each subject. For one row of a "
+                "DataFrame, write `X.iloc[[i]]`."
+            )
+        frame = as_frame(as_numbers(X, "X") if hasattr(X, "detach") else X)
+        return select_columns(frame, list(frame.columns))
+
+    @property
+    def own_times(self) -> np.ndarray:
+        """The times on which the model works, or none if it does not say."""
+        steps = self.source.first_row(0.0).breaks
+        return own_times(self.source.model) if steps is None else steps.astype(float)
+
+    def check(self, column: Hashable) -> None:
+        """Refuse a column that the model does not read."""
+        if not isinstance(column, Hashable) or column not in self.columns:
+            raise ValueError(
+                f"The model has no column {listed([column])}. Its columns are "
+                f"{listed(self.columns, 40)}."
+            )
+
+    def sets(self, columns: Columns) -> dict[Hashable, list[Hashable]]:
+        """Return the named sets of `columns`. By default each column is one."""
+        if isinstance(columns, Mapping):
+            sets = {name: as_list(members) for name, members in columns.items()}
+        else:
+            chosen = self.columns if columns is None else as_list(columns)
+            sets = {column: [column] for column in chosen}
+        if not sets or not all(sets.values()):
+            raise ValueError("columns is empty. Leave it out to have every column.")
+        for members in sets.values():
+            for column in members:
+                self.check(column)
+        return sets
+
+    def levels(self, column: Hashable) -> list[object] | None:
+        """Return the levels that the rows have in a `column`, or None if it holds numbers."""
+        values, encoder = self.frame[column], getattr(self._inner, "encoder_", None)
+        is_number = values.infer_objects().dtype.kind in "iufm"
+        if is_number and (encoder is None or not encoder.has_levels(self.columns.index(column))):
+            return None
+        return list(values.astype("category").cat.remove_unused_categories().cat.categories)
+
+    def with_value(self, column: Hashable, value: object, rows: slice) -> pd.DataFrame:
+        """Return these `rows` with one `value` throughout a `column`."""
+        frame, dtype = self.frame.iloc[rows].copy(deep=False), self.frame[column].dtype
+        if isinstance(dtype, pd.CategoricalDtype):
+            keeps = pd.isna(value) or value in dtype.categories
+        else:
+            keeps = dtype.kind == "O" or (dtype.kind == "f" and not pd.isna(value))
+        frame[column] = pd.Series([value] * len(frame), frame.index, dtype if keeps else None)
+        return frame
+
+    def check_values(self, column: Hashable, values: list[object]) -> None:
+        """Refuse a level that was never seen, and anything but a number among numbers."""
+        given, own = pd.Series(values, dtype=object).dropna(), self.frame[column]
+        encoder, levels = getattr(self._inner, "encoder_", None), self.levels(column)
+        if encoder is not None and encoder.has_levels(position := self.columns.index(column)):
+            encoder.check_levels(position, given)
+        elif levels is None:
+            if own.dtype.kind != "m" and pd.to_numeric(given, errors="coerce").ne(given).any():
+                raise ValueError(
+                    f"Column {column!r} holds numbers, from {own.min():g} to {own.max():g}, but "
+                    f"the values given are {listed(values)}."
+                )
+        elif not comes_from(self._inner, "pycox_dha"):  # whose fitter knows its own levels
+            known = (
+                [False, True] if own.dtype.kind == "b" else own.astype("category").cat.categories
+            )
+            if unseen := [value for value in given if value not in list(known)]:
+                raise ValueError(
+                    f"Column {column!r} has no level {listed(unseen)}. Its levels in X are "
+                    f"{listed(known, 40)}."
+                )
+
+    def predictions(self, frame: pd.DataFrame) -> Predictions:
+        """Put rows like `frame` to the model, in the type of table that the user chose."""
+        given: Rows = self._given
+        if isinstance(given, pd.DataFrame):
+            rows = frame
+        elif as_pandas(given) is not given:
+            package = import_module(type(given).__module__.partition(".")[0])
+            rows = nw.from_arrow(frame, backend=package).to_native()
+        elif hasattr(given, "detach"):
+            rows = given.new_tensor(frame.to_numpy())
+        else:
+            rows = frame.to_numpy()
+        return Predictions(self._model, rows)
+
+    def risk(self, incidences: np.ndarray) -> np.ndarray:
+        """Return the risk of the chosen cause or of any, from shape (causes, ...)."""
+        if self.cause is None:
+            return incidences.sum(axis=0)
+        return incidences[check_cause(self.cause, len(incidences)) - 1]
+
+    @contextmanager
+    def quietly(self, latest: float) -> Iterator[None]:
+        """Let the model warn once, of `X` and of the `latest` time, and not of the changed rows."""
+        self.risk(self.source.at(np.array([latest])))
+        with warnings.catch_warnings(action="ignore", category=UnfamiliarRowsWarning):
+            warnings.simplefilter("ignore", ExtrapolationWarning)
+            yield
+
+
+def as_list(items: object) -> list:
+    """Return several things, or one, as a list."""
+    return list(items) if isinstance(items, Iterable) and not isinstance(items, str) else [items]
+
+
+def check_work(cells: float, advice: str) -> None:
+    """Refuse a job that would take far more than minutes."""
+    if cells > MOST_CELLS:
+        raise ValueError(
+            f"This would put {cells:.1e} values to the model, past the limit of "
+            f"{MOST_CELLS:.0e}. {advice}"
+        )
+
+
+def _columns_read(model: Model, frame: pd.DataFrame) -> list[Hashable]:
+    """Return the columns of `frame` that the model reads, in its own order, or none if unknown."""
+    model = getattr(model, "best_estimator_", model)
+    if comes_from(model, "pycox_dha", "HarmonicCoxFitter"):
+        names = list(dict.fromkeys([*model._fit.design.columns, *model._fit.roles.strata]))
+    elif comes_from(model, "lifelines"):
+        roles = [getattr(model, f"{role}_col", None) for role in _LIFELINES_ROLES]
+        names = [column for column in frame.columns if column not in roles]
+    elif comes_from(model, "pycox_dha", "SurvivalEstimator"):
+        names = model.encoder_.columns_ if model.encoder_.named_ else []
+    else:
+        names = list(getattr(model, "feature_names_in_", []))
+    return names if set(names) <= set(frame.columns) else []
