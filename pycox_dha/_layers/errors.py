@@ -18,6 +18,7 @@ from pycox_dha._layers.shapes import Shapes
 _CHANCE_GAIN = 3.0  # of held-out log-likelihood, which interactions show when there are none
 _ERROR_PER_GAIN = 15.0
 _LEAST_SLOPE = 0.1  # of the log hazard, for each deviation of a column beyond its range
+_MOST_CONFOUNDED = 4.0  # times the variance of a mean over rows
 _FARTHEST = 1e3
 _TERM_VALUES = 2**21
 
@@ -129,22 +130,22 @@ class LayerErrors:
         """Use the wary priors, and count as an error how far they would move the result."""
         by_node = slopes(self._curves, times, None, cause, specific)
         by_node *= weights.astype(by_node.dtype)
-        error, bias, alone = Error(), 0.0, 0.0
+        error, bias, known = Error(), 0.0, self._known
+        # What is missed of the interactions can confound a column, so it does not average out.
+        factor = min(1 + known.extra / known.freedom, _MOST_CONFOUNDED) ** 0.5
         for k, (own, slope, by_shape) in enumerate(self._by_cause(by_node)):
             level, table = by_shape[0], by_shape @ self._features.T
             baseline = np.vstack([level.sum(axis=1), slope.sum(axis=2)])
             terms = np.vstack([baseline, table[own.which, :, own.features]])
             terms[own.tied] -= self._ties(own) @ level.T
-            error[k, "joint"] = (own.wary.root @ terms).T
+            error[k, "joint"] = factor * (own.wary.root @ terms).T
             error[k, "rest"] = np.hstack(table * own.wary.rest[:, None])
             error[k, "outside"] = level @ self._outside
             for category, at in enumerate(self._levels.T):
                 by_row = level * own.level_deviations[at]
                 error[k, "levels", category] = (signed_buckets(at) @ by_row.T).T
             bias += own.baseline_bias @ baseline + np.einsum("stf,sf->t", table, own.bias)
-            alone += np.vecdot(level, level) * self._known.extra / self._known.n_events
-        # What the interactions miss differs from row to row, and from one call to the next.
-        return Error(error | {"bias": np.c_[bias], object(): np.c_[np.sqrt(alone)]})
+        return Error(error | {"bias": np.c_[bias]})
 
     def _variance(self, by_node: np.ndarray) -> np.ndarray:
         """Return the variance of what has these `slopes`, shape (T, n)."""

@@ -10,6 +10,7 @@ from pycox_dha._layers.shapes import Shapes
 from pycox_dha._layers.shrinkage import level_variance, log_evidence, shrunk_variances
 
 _MOST_SOLVED, _MOST_NEW = 1500, 120  # in a step, unless more than that are solved already
+_INHERITED = 1.0  # of a column's squared changes over time: its straight term's least variance
 _FREE = 100.0  # the variance of the intercept
 
 
@@ -225,6 +226,10 @@ class Regression:
             parts.append(part)
             evidences.append(evidence)
         variances = np.concatenate(parts).clip(1e-12)
+        # An effect that changes over time is not likely to average 0.
+        changing, straight = (self.names == name for name in ("changing", "straight"))
+        sizes = np.bincount(self.features, changing * self.values**2)[self.features]
+        variances = np.maximum(variances, _INHERITED * straight * sizes)
         variances[solved] = prior * (variances[solved] / prior) ** 0.7  # damped
         # The normal priors' Occam factor, and what the true priors' evidence differs by.
         active = self.active
