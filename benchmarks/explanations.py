@@ -24,7 +24,7 @@ def log_risk(X: pd.DataFrame, interacts: bool) -> np.ndarray:
     return (straight + interacts * 0.5 * np.tanh(2 * X["x0"] * X["x1"]) - 0.8).to_numpy()[:, None]
 
 
-# Each gives the cumulative hazard, shape (n, times). The first two confounders interact in the last.
+# Each gives the cumulative hazard, shape (n, times). In the last, two confounders interact.
 CASES: dict[str, Hazard] = {
     "crossing": lambda X, t: np.exp(log_risk(X, False)) * t ** (1.4 - 0.7 * treated(X)),
     "small effect": lambda X, t: np.exp(log_risk(X, False) - 0.08 * treated(X)) * t**1.2,

@@ -20,7 +20,7 @@ _BUCKETS = 4096
 
 
 @dataclass(frozen=True, eq=False)
-class Spread:
+class Normal:
     """A normal distribution of one cause's errors.
 
     Attributes
@@ -60,8 +60,8 @@ class Posterior:
 
     features: np.ndarray
     which: np.ndarray
-    fitted: Spread
-    wary: Spread
+    fitted: Normal
+    wary: Normal
     bias: np.ndarray
     baseline_bias: np.ndarray
     level_deviations: np.ndarray
@@ -172,13 +172,13 @@ def _posterior(
         root = quadratic.root(priors, r.level_variances, r.n_categories)
         return root, 1 / (1 / variances[others] + sums.information.T[rest])
 
-    def spread(root: np.ndarray, variances: np.ndarray) -> Spread:
+    def normal(root: np.ndarray, variances: np.ndarray) -> Normal:
         if scatter is not None:  # the sandwich, in each direction in which it is the wider
             known = ties.T @ (ties * (r.n_categories / r.level_variances)[:, None])
             known += ties.T @ quadratic.cross
             excess, axes = np.linalg.eigh(root @ (scatter - quadratic.hessian + known) @ root.T)
             root = (axes * np.sqrt(1 + excess.clip(0))).T @ root
-        return Spread(root.astype(np.float32, order="C"), table(np.sqrt(variances)))
+        return Normal(root.astype(np.float32, order="C"), table(np.sqrt(variances)))
 
     fitted, (root, variances) = solve(max(share, _LEAST_SHARE) * r.variances), solve(wary)
     pull = sums.score.T[at] - r.values[chosen] / wary[chosen]
@@ -191,8 +191,8 @@ def _posterior(
     return Posterior(
         at[1],
         at[0],
-        spread(*fitted),
-        spread(root, variances),
+        normal(*fitted),
+        normal(root, variances),
         bias,
         change[:n_base].astype(np.float32),
         (precisions**-0.5).astype(np.float32),

@@ -1,0 +1,239 @@
+"""Explanations, against closed forms, the hosts and simulations with a known truth."""
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+import shap
+import simulate
+import torch
+from adapters import outcome_frame
+from lifelines import CoxPHFitter
+from scipy.special import expit
+from sklearn.compose import make_column_transformer
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
+from sksurv.datasets import load_gbsg2
+from sksurv.linear_model import CoxPHSurvivalAnalysis
+
+from pycox_dha import (
+    DHA,
+    DHASurvivalAnalysis,
+    ExtrapolationWarning,
+    HarmonicCoxFitter,
+    HarmonicCoxSurvivalAnalysis,
+    inspection,
+)
+from pycox_dha.nets import TwoTowerNet
+
+X, Y = load_gbsg2()
+DF = X.assign(duration=Y["time"], event=Y["cens"])
+FORMULA = "age + horTh + tgrade + pnodes"
+TIMES = [400.0, 1200]
+
+
+@pytest.fixture(scope="module")
+def model():
+    return DHASurvivalAnalysis(random_state=0).fit(X, Y)
+
+
+def confounded(n, seed):
+    """The sicker are treated more, and the hazard ratio, 0.5 / t**0.7, is 1 at 0.37."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(n, 6))
+    treated, rate = (
+        rng.random(n) < expit(x[:, 0] + x[:, 1] / 2),
+        np.exp(0.6 * x[:, 0] + x[:, 1] / 3),
+    )
+    times = (rng.exponential(size=n) / rate) ** (1 / (1.4 - 0.7 * treated))
+    table = pd.DataFrame(x).add_prefix("x").assign(arm=np.where(treated, "new", "old"))
+    return table, outcome_frame(*simulate.censor(rng, times, 4), None), rate
+
+
+def test_a_confounded_treatment_is_recovered():
+    times, errors, covered = np.array([0.1, 0.5, 1.5]), [], []
+    for seed in range(8):
+        table, y, rate = confounded(6000, seed)
+        fitted = DHASurvivalAnalysis(layers="additive").fit(table, y)
+        result = inspection.contrast(fitted, table, "arm", "old", "new", times=times)
+
+        def gap(t, rate=rate):
+            return (np.exp(-np.outer(t**1.4, rate)) - np.exp(-np.outer(t**0.7, rate))).mean(axis=1)
+
+        areas = [-t * gap(t * np.arange(0.005, 1, 0.01)).mean() for t in times]
+        truth = np.r_[gap(times), 0.5 / times**0.7, areas]
+        errors.append(np.abs(result["value"] - truth)[:3])
+        covered.append((result["lower"] <= truth) & (truth <= result["upper"]))
+        assert result["lower"][3] > 1 > result["upper"][5]
+    assert np.mean(errors) < 0.015
+    assert np.mean(covered) >= 0.9
+
+
+def test_an_effect_that_is_shrunk_away_is_still_covered():
+    covered = []
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        x = rng.normal(size=(800, 30))
+        x[:, 1] = 0.9 * x[:, 0] + 0.44 * x[:, 1]
+        rate = np.exp(0.8 * x[:, 0] + 0.15 * x[:, 1])
+        y = outcome_frame(*simulate.censor(rng, rng.exponential(1 / rate), 4), None)
+        fitted = DHASurvivalAnalysis(layers="additive").fit(x, y)
+        ratio = inspection.contrast(fitted, x, 1, 0, 1, times=0.5).iloc[1]
+        covered.append(ratio["lower"] < np.exp(0.15) < ratio["upper"])
+    assert np.mean(covered) > 0.9
+
+
+def test_results_are_means_of_the_models_own_predictions(model):
+    weights = np.arange(len(X)) % 3
+    asked = {"times": TIMES, "sample_weight": weights}
+    effect = inspection.partial_effect(model, X, "horTh", **asked)
+    assert list(effect) == ["value", "time", "risk", "lower", "upper"]
+    for value, time, risk, lower, upper in effect.itertuples(index=False):
+        expected = np.average(model.predict_risk(X.assign(horTh=value), time), weights=weights)
+        assert lower < risk == pytest.approx(expected) < upper
+    result = inspection.contrast(model, X, "horTh", "no", "yes", **asked)
+    assert list(result) == ["measure", "time", "value", "lower", "upper"]
+    values, risks = result["value"].to_numpy(), effect["risk"].to_numpy()
+    np.testing.assert_allclose(values[:2], risks[2:] - risks[:2])
+    no, yes = (model.predict_restricted_mean(X.assign(horTh=v), 1200) for v in ("no", "yes"))
+    assert values[5] == pytest.approx(np.average(yes - no, weights=weights), 1e-3)
+
+
+@pytest.mark.parametrize("build", [CoxPHFitter, lambda: HarmonicCoxFitter(gamma=1)])
+@pytest.mark.parametrize("strata", [None, "menostat"])
+def test_a_cox_models_hazard_ratio_is_its_coefficients(build, strata):
+    fitter = build().fit(DF, "duration", "event", formula=FORMULA, strata=strata)
+    result = inspection.contrast(fitter, DF, "horTh", "no", "yes", times=[0, 5, *TIMES, 2500])
+    ratios = result[result["measure"] == "hazard_ratio"][["value", "lower", "upper"]]
+    expected = fitter.summary.loc["horTh[T.yes]"].filter(like="exp(coef)").to_numpy(float)
+    if build is CoxPHFitter:
+        expected[1:] = np.nan
+    np.testing.assert_allclose(ratios, np.tile(expected, (5, 1)), rtol=1e-5)
+
+
+def test_one_cause_has_its_own_effects():
+    x, target, _ = simulate.competing(6000, 0)
+    fitted = DHASurvivalAnalysis(layers="additive", n_causes=2).fit(x, outcome_frame(*target, None))
+    for cause, coefficient in {1: 0.7, 2: -0.4}.items():
+        result = inspection.contrast(fitted, x, 0, -0.5, 0.5, times=[2, 6], cause=cause)
+        ratios = result[result["measure"] == "hazard_ratio"]
+        assert (ratios["lower"] < np.exp(coefficient)).all()
+        assert (ratios["upper"] > np.exp(coefficient)).all()
+        assert (ratios["upper"] / ratios["lower"] < 1.6).all()
+        assert np.sign(result["value"][0]) == np.sign(coefficient) == -np.sign(result["value"][4])
+        parts = inspection.contributions(fitted, x[:20], 5, cause=cause)
+        risk = fitted.predict_risk(x[:20], 5, cause=cause)
+        np.testing.assert_allclose(parts.values.sum(axis=1) + parts.base_values, risk, atol=1e-7)
+    with pytest.raises(ValueError, match="from 1 to 2"):
+        inspection.partial_effect(fitted, x, 0, cause=3)
+
+
+def test_a_pipeline_is_explained_in_its_raw_columns():
+    levels = ["horTh", "menostat", "tgrade"]
+    encode = make_column_transformer((OneHotEncoder(drop="first"), levels), remainder="passthrough")
+    pipeline = make_pipeline(encode, CoxPHSurvivalAnalysis()).fit(X, Y)
+    result = inspection.contrast(pipeline, X, "horTh", "no", "yes", times=TIMES)
+    np.testing.assert_allclose(result["value"][2:4], np.exp(pipeline[-1].coef_[0]))
+    assert result["lower"].isna().all()
+    assert inspection.contributions(pipeline, X[:9], 900).feature_names == list(X)
+    with pytest.raises(ValueError, match=r"no level 'IV'.*'I', 'II', 'III'"):
+        inspection.partial_effect(pipeline, X, "tgrade", ["IV"])
+
+
+def test_a_net_is_explained_by_position():
+    x, target = simulate.exponential(2000)
+    net = DHA(TwoTowerNet(3), random_state=0)
+    net.fit(x, target, verbose=False)
+    result = inspection.contrast(net, x, 0, 0, 1, times=5)
+    assert result["value"][1] == pytest.approx(np.exp(0.8), 0.2)
+    pd.testing.assert_frame_equal(
+        inspection.contrast(net, torch.tensor(x), 0, 0, 1, times=5), result
+    )
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        pl.from_pandas,
+        pa.Table.from_pandas,
+        lambda X: X.astype({"tgrade": object, "age": "Int64"}),
+        lambda X: X.iloc[::-1, ::-1].assign(id=range(len(X))).set_axis([0] * len(X)),
+    ],
+)
+def test_other_forms_of_a_table_give_the_same(model, convert):
+    before = X.copy()
+    for column in ("tgrade", "age"):
+        results = [
+            inspection.partial_effect(model, rows, column, times=TIMES) for rows in (X, convert(X))
+        ]
+        pd.testing.assert_frame_equal(*results, check_dtype=False, rtol=1e-4)
+    pd.testing.assert_frame_equal(X, before)
+
+
+@pytest.mark.parametrize("build", [DHASurvivalAnalysis, HarmonicCoxSurvivalAnalysis])
+def test_unknown_columns_and_levels_are_refused_with_the_choices(build):
+    fitted, treated = build().fit(X, Y), DF[DF["horTh"] == "yes"].astype({"horTh": object})
+    assert len(inspection.contrast(fitted, treated, "horTh", "no", "yes", times=900)) == 3
+    for arguments, message in [
+        (("hormon", "no", "yes"), r"no column 'hormon'.*'horTh'"),
+        (("duration", 1, 2), "no column 'duration'"),
+        (("horTh", "No", "yes"), r"no level 'No'.*'no', 'yes'"),
+        (("age", "young", "old"), "holds numbers"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            inspection.contrast(fitted, treated, *arguments)
+
+
+def test_the_fitter_lists_its_levels():
+    fitter = HarmonicCoxFitter().fit(DF, formula=FORMULA)
+    with pytest.raises(ValueError, match=r"(?s)'IV'.*'III'"):
+        inspection.contrast(fitter, DF, "tgrade", "I", "IV")
+    with pytest.raises(ValueError, match="no column 'tsize'"):
+        inspection.partial_effect(fitter, DF, "tsize")
+
+
+def test_a_late_time_warns_once(model):
+    with pytest.warns(ExtrapolationWarning) as caught:
+        inspection.partial_effect(model, X, "age", times=9000)
+    assert len(caught) == 1
+
+
+def test_contributions_are_shaps_exact_values():
+    x, target = simulate.exponential(1500)
+    x = np.c_[x, x[:, 0] * x[:, 2]]
+    fitted = DHASurvivalAnalysis(layers="additive").fit(x, outcome_frame(*target, None))
+    masker = shap.maskers.Independent(x[:400], 400)
+    exact = shap.ExactExplainer(lambda rows: fitted.predict_risk(rows, 5), masker)(x[:10])
+    ours = inspection.contributions(fitted, x[:10], 5, background=x[:400])
+    np.testing.assert_allclose(ours.base_values, exact.base_values, atol=1e-6)
+    np.testing.assert_allclose(ours.values, exact.values, atol=0.015)
+
+
+def test_contributions_take_text_and_gaps_and_add_up():
+    table = X.assign(age=X["age"].mask(X.index % 5 == 0), horTh=X["horTh"].mask(X.index % 7 == 0))
+    fitted = DHASurvivalAnalysis(random_state=0).fit(table.assign(constant=1), Y)
+    rows, state = table.assign(constant=1, id=X.index)[:30], np.random.get_state()[1]  # noqa: NPY002
+    parts = inspection.contributions(fitted, rows, 1000)
+    assert isinstance(parts, shap.Explanation)
+    risk = fitted.predict_risk(rows, 1000)
+    np.testing.assert_allclose(parts.values.sum(axis=1) + parts.base_values, risk, atol=1e-9)
+    assert parts.base_values[0] == pytest.approx(risk.mean())
+    assert np.abs(parts[:, "constant"].values).max() < 1e-6
+    assert list(parts[1].data[:3]) == list(rows.iloc[1, :3])
+    np.testing.assert_array_equal(np.random.get_state()[1], state)  # noqa: NPY002
+    alone = inspection.contributions(fitted, rows[3:4], 1000, background=rows.drop(columns="id"))
+    np.testing.assert_allclose(alone.values[0], parts.values[3], atol=1e-6)
+    sets = {"receptors": ["estrec", "progrec"], "nodes": "pnodes"}
+    grouped = inspection.contributions(fitted, rows, 1000, columns=sets)
+    assert grouped.feature_names == ["receptors", "nodes", "all other columns"]
+    np.testing.assert_allclose(grouped.values.sum(axis=1), parts.values.sum(axis=1), atol=1e-9)
+
+
+def test_jobs_with_no_answer_are_refused(model):
+    with pytest.raises(ValueError, match="background"):
+        inspection.contributions(model, X[:1], 1000)
+    with pytest.raises(ValueError, match="past the limit"):
+        inspection.contributions(model, X, 1000, n_samples=10**7)
+    with pytest.raises(TypeError, match="fitted model"):
+        inspection.partial_effect(np.ones((len(X), 1)), X, "age", times=5)
