@@ -2,14 +2,17 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from pycox_dha._data.checks import as_numbers, check_finite, select_columns
+from pycox_dha._data.checks import as_numbers, check_finite, listed, select_columns
 from pycox_dha._fitter._formula import FittedFormula, unfitted_spec
+from pycox_dha._fitter._sample import Columns, as_columns
 from pycox_dha._fitter._stored_formula import formula_from_state, formula_to_state
+from pycox_dha._fitter._terms import Use, formula_uses
 from pycox_dha._maths.chunks import chunks
 
 _MOST_REPEATS = 250_000  # past which the counts are scaled down to place a spline's knots
@@ -65,6 +68,24 @@ class Design:
     def names(self) -> Sequence[Hashable]:
         """The names of the covariates."""
         return self.columns if self.formula is None else self.formula.names
+
+    @cached_property
+    def uses(self) -> dict[Hashable, Use]:
+        """How each raw column enters the covariates, in the order of the coefficients."""
+        if self.formula is None:
+            return {column: Use([i], [i]) for i, column in enumerate(self.typical)}
+        return formula_uses(self.formula)
+
+    def select(self, columns: Columns) -> list[Hashable]:
+        """Return one raw column or several as a list, or all for None, refusing unknown ones."""
+        if columns is None:
+            return list(self.uses)
+        is_one = isinstance(columns, tuple) and columns in self.typical
+        names: list = [columns] if is_one else list(dict.fromkeys(as_columns(columns)))
+        if (unknown := [name for name in names if name not in self.typical]) or not names:
+            problem = f"does not read column {listed(unknown)}, only" if names else "needs one of"
+            raise ValueError(f"The model {problem} {listed(self.columns, 40)}.")
+        return names
 
     def typical_rows(self, n_rows: int = 1) -> pd.DataFrame:
         """Return `n_rows` copies of the typical row."""

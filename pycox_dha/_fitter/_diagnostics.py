@@ -44,7 +44,7 @@ def residuals(fit: Fit, df: pd.DataFrame, kind: str) -> pd.DataFrame:
         raise ValueError(f"kind must be one of {listed(RESIDUALS)}, but is {kind!r}.")
     if kind in ("martingale", "deviance"):
         return _outcome_residuals(fit, df, kind)
-    point = _training_point(fit, df)
+    point = training_point(fit, df)
     equation, sample = point.equation, point.equation.sample
     index, people = sample.df.index, sample.people[:, None]
     if kind == "score":
@@ -64,7 +64,7 @@ def hazard_check(fit: Fit, df: pd.DataFrame) -> HazardCheck:
     Under sampling weights it gets the residuals' own variance, which keeps the test's level.
     """
     fit = fit.without_reweighting()
-    point = _training_point(fit, df)
+    point = training_point(fit, df)
     sample = point.equation.sample
     rows, is_event = sample.repeated(), sample.risk_sets.is_event
     scaled = np.repeat(_scaled(point), sample.people[is_event].astype(np.int64), axis=0)
@@ -77,7 +77,8 @@ def hazard_check(fit: Fit, df: pd.DataFrame) -> HazardCheck:
     return HazardCheck(durations, is_event[rows], covariates, scaled, params, errors)
 
 
-def _training_point(fit: Fit, df: pd.DataFrame) -> Point:
+def training_point(fit: Fit, df: pd.DataFrame) -> Point:
+    """Return the solved equation again, if `df` holds the rows that it was solved for."""
     estimate = fit.estimate
     equation = build_equation(Sample.read(df, fit.roles), fit.design, fit.settings)
     equation.hold(np.isin(np.arange(len(estimate.params)), estimate.held))

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 
 from pycox_dha._data.checks import as_numbers, check_count, listed, warn, warn_if_counts
 from pycox_dha._fitter import _newton, _refit
+from pycox_dha._fitter._census import Census, take_census
 from pycox_dha._fitter._design import Design
 from pycox_dha._fitter._equation import UNWEIGHTED, Equation, Point
 from pycox_dha._fitter._estimate import Estimate
@@ -70,6 +71,7 @@ class Fit:
     timeline: np.ndarray | None
     time: str
     weights: pd.Series | None
+    census: Census | None = None  # A file of format 1 has none.
 
     @cached_property
     def covariates(self) -> pd.Index:
@@ -182,8 +184,10 @@ def run_fit(
         estimate = replace(estimate, variance=estimate.variance * widening**2, widening=widening)
     estimate = replace(estimate, reason=reason)
     by_row = pd.Series(weights, index=df.index, name="harmonic weight")
-    labels = sample.stratum_labels
-    return Fit(settings, roles, design, labels, estimate, unweighted, timeline, started, by_row)
+    labels, census = sample.stratum_labels, take_census(design, sample)
+    return Fit(
+        settings, roles, design, labels, estimate, unweighted, timeline, started, by_row, census
+    )
 
 
 def build_equation(sample: Sample, design: Design, settings: Settings) -> Equation:

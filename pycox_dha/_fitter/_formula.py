@@ -13,7 +13,7 @@ from formulaic import Formula, ModelSpec, SimpleFormula
 from formulaic.errors import DataMismatchWarning, FormulaicError
 from formulaic.materializers import NAAction
 from formulaic.parser.algos import tokenize
-from formulaic.parser.types import Factor, Token
+from formulaic.parser.types import Factor, Term, Token
 from formulaic.utils.code import sanitize_variable_names
 
 from pycox_dha._data.checks import as_numbers, listed, refuse_rows, warn
@@ -75,7 +75,7 @@ class FittedFormula:
         """Return `transform`, with a warning that names each column that has an unknown level."""
         unknown = {
             column: new
-            for column, levels in self._levels.items()
+            for column, levels in self.levels.items()
             if (new := [value for value in df[column].dropna().unique() if value not in levels])
         }
         if not unknown:
@@ -87,13 +87,20 @@ class FittedFormula:
             warn(
                 f"Column {column!r} has the unknown level {listed(new)} in "
                 f"{df[column].isin(new).sum()} of {len(df)} rows. It is coded as all zeros, by "
-                f"default the reference level. The levels are {listed(self._levels[column])}.",
+                f"default the reference level. The levels are {listed(self.levels[column])}.",
                 DataMismatchWarning,
             )
         return matrix
 
+    def step_starts(self, steps: Sequence[Factor], rows: pd.DataFrame) -> np.ndarray:
+        """Return the first of `rows`, and each at which one of the factors `steps` changes."""
+        alone = SimpleFormula([Term([factor]) for factor in dict.fromkeys(steps)])
+        spec = unfitted_spec(alone).update(transform_state=self.spec.transform_state)
+        matrix = self.settle(self.text, {c: self.dtypes[c] for c in rows}, spec, rows)[1]
+        return np.flatnonzero(np.append(True, np.diff(matrix, axis=0).any(axis=1)))
+
     @cached_property
-    def _levels(self) -> dict[Hashable, pd.Index]:
+    def levels(self) -> dict[Hashable, pd.Index]:
         """The training levels of each column that holds categories, or that ``C`` makes them."""
         levels = {}
         for factor in factors(self.spec.formula):

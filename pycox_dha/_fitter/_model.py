@@ -14,7 +14,16 @@ from pycox_dha._curves.errors import Interval
 from pycox_dha._curves.query import Query
 from pycox_dha._data.checks import as_times, listed, select_columns
 from pycox_dha._data.outcome import NO_INTERVALS
-from pycox_dha._fitter import _diagnostics, _host, _plots, _predict, _report
+from pycox_dha._fitter import (
+    _diagnostics,
+    _gamma_path,
+    _host,
+    _plots,
+    _predict,
+    _ratios,
+    _report,
+    _significance,
+)
 from pycox_dha._fitter._fit import Fit, Settings, run_fit
 from pycox_dha._fitter._progress import HISTORY_COLUMNS
 from pycox_dha._fitter._sample import Columns, Roles, Sample, as_columns, as_table
@@ -486,9 +495,140 @@ class HarmonicCoxFitter(_host.CoxHost):
         table.attrs["gamma"] = gammas
         return table
 
-    def wald_test(self) -> StatisticalResult:
-        """Test that every coefficient is zero, with `variance_matrix_`."""
-        return _report.wald_test(self._fit.estimate)
+    def hazard_ratio_table(
+        self,
+        columns: Columns = None,
+        *,
+        labels: Mapping[Hashable, str] | None = None,
+        value_labels: Mapping[Hashable, Mapping[Any, str]] | None = None,
+        units: Mapping[Hashable, _ratios.Unit] | None = None,
+        values: Mapping[Hashable, Sequence[Any]] | None = None,
+        reference: Mapping[Hashable, Any] | None = None,
+        level: float | None = None,
+    ) -> pd.DataFrame:
+        """Return hazard ratios in the raw columns and levels, as a paper reports them.
+
+        A ratio compares two people who differ in one column. With ``c`` the difference of their
+        covariates it is ``exp(c' b)``, and its log has the variance ``c' V c``.
+
+        Parameters
+        ----------
+        columns
+            The raw columns to show, in order. The default is all.
+        labels, value_labels
+            Other names, such as ``{"fin": "Aid"}`` and ``{"fin": {0: "No", 1: "Yes"}}``.
+        units
+            A step, a unit's name, or both, such as ``{"age": (10, "years")}``.
+        values
+            The levels or numbers to show, such as ``{"age": [50, 40, 70]}``. The first is the
+            reference, unless the usual one is among them.
+        reference
+            What the others are compared with, such as ``{"stage": "II"}``.
+        level
+            Of the intervals. The default is ``1 - alpha``.
+
+        Returns
+        -------
+        DataFrame
+            ``column``, its ``label``, the ``value`` as text, the values of interacting columns
+            that are ``given``, ``n`` people and their ``events``, ``hazard_ratio``, ``lower``,
+            ``upper``, ``p``, and a ``note`` that says why a row has no interval.
+        """
+        choices = _ratios.Choices(labels, value_labels, units, values, reference)
+        return _ratios.ratio_table(self._fit, columns, choices, self._level(level))
+
+    def _coefficient_labels(self) -> dict[Hashable, str]:
+        return _ratios.coefficient_labels(self._fit)
+
+    def _level(self, level: float | None) -> float:
+        return 1 - self.alpha if level is None else level
+
+    def proportional_hazard_test(
+        self, training_df: object, time_transform: str = "km", *, robust: bool | None = None
+    ) -> pd.DataFrame:
+        """Test whether each raw column's effect drifts with time, as R's ``cox.zph`` does.
+
+        Like `check_assumptions`, this tests the unweighted fit.
+
+        Parameters
+        ----------
+        training_df
+            The rows that were fitted, in any order.
+        time_transform
+            The clock along which an effect may drift: "km", "rank", "identity" or "log".
+        robust
+            Whether to take the variance from the residuals, as is the default with sampling
+            weights, or if a cluster has several events. R never does.
+
+        Returns
+        -------
+        DataFrame
+            ``statistic``, ``df`` and ``p`` for each column, and last for ``"(global)"``.
+        """
+        df = as_table(training_df)
+        return _significance.proportional_hazards(self._fit, df, time_transform, robust)
+
+    def reweighting_test(self, training_df: object) -> pd.DataFrame:
+        """Test whether reweighting changed the coefficients by more than chance.
+
+        Both fits estimate the same coefficients if the Cox model is true, so a small ``p`` says
+        that it lacks a term. This needs the rows that were fitted, and ``gamma_`` above 1.
+
+        Returns
+        -------
+        DataFrame
+            For each coefficient its ``unweighted`` and ``reweighted`` values and their
+            ``difference``. Then ``statistic``, ``df`` and ``p``, also for ``"(global)"``.
+        """
+        return _significance.reweighting(self._fit, as_table(training_df))
+
+    def gamma_path(
+        self,
+        df: object,
+        gammas: ArrayLike | None = None,
+        *,
+        cv: int = 5,
+        groups: ArrayLike | None = None,
+        level: float | None = None,
+        random_state: int | None = 0,
+    ) -> pd.DataFrame:
+        """Cross-validate this model at several `gammas`, to see whether reweighting pays.
+
+        The gain is ``(L(gamma) - L(1)) / events``, with ``L`` the held-out log partial likelihood
+        within a risk group, without the harmonic weights. Low and high risk lie either side of
+        the median of the plain Cox score that the other folds gave.
+
+        Parameters
+        ----------
+        df
+            Rows with the columns that `fit` used.
+        gammas : shape (G,), optional
+            The default is those that ``"auto"`` chooses from. 1 is always included.
+        cv
+            The number of folds. Clusters, matched sets and likely copies stay in one.
+        groups : shape (n,), optional
+            Marks further rows that belong in one fold.
+        level
+            Of the intervals. The default is ``1 - alpha``.
+        random_state
+            Seeds the folds.
+
+        Returns
+        -------
+        DataFrame
+            For each ``risk_group`` ("low", "high", "all") and ``gamma``: the held-out ``events``,
+            and the ``gain`` with its ``se``, ``lower`` and ``upper``.
+        """
+        options = gammas, cv, groups, self._level(level), random_state
+        return _gamma_path.gamma_path(self._fit, as_table(df), *options)
+
+    def wald_test(self, columns: Columns = None) -> StatisticalResult:
+        """Test that the coefficients from one raw column or several are zero, by default all.
+
+        That takes in a column's levels, spline terms and interactions. The statistic is
+        ``b' inv(V) b``, over the coefficients that have a standard error.
+        """
+        return _report.wald_test(self._fit, columns)
 
     def log_likelihood_ratio_test(self) -> StatisticalResult:
         """Test that every coefficient is zero. Only a plain Cox fit, at ``gamma_`` 1, allows it."""
@@ -578,7 +718,8 @@ class HarmonicCoxFitter(_host.CoxHost):
         if name in ("durations", "event_observed", "weights", "entries"):
             raise AttributeError(
                 f"HarmonicCoxFitter keeps no training rows, so it has no {name!r}. To test "
-                "proportional hazards, call `check_assumptions(df)`."
+                "proportional hazards, call `proportional_hazard_test(df)` or "
+                "`check_assumptions(df)`."
             )
         raise AttributeError(f"{type(self).__name__} has no attribute {listed([name])}.")
 

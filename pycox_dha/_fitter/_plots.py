@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pycox_dha._data.checks import listed
 from pycox_dha._fitter._fit import Fit
 from pycox_dha._fitter._predict import curves, query
 from pycox_dha._fitter._sample import Columns, as_columns
@@ -29,13 +28,7 @@ def plot_partial_effects(
 
     if y not in ("survival_function", "cumulative_hazard"):
         raise ValueError(f"y must be 'survival_function' or 'cumulative_hazard', but is {y!r}.")
-    names = as_columns(covariates)
-    if isinstance(covariates, tuple) and covariates in fit.design.typical:
-        names = (covariates,)
-    if unknown := [name for name in names if name not in fit.design.typical]:
-        raise ValueError(
-            f"The model does not read column {listed(unknown)}, only {listed(fit.design.columns)}."
-        )
+    names = fit.design.select(covariates)
     grid = np.array(values, dtype=object)
     grid = grid[:, None] if grid.ndim == 1 else grid
     if grid.shape[1:] != (len(names),):

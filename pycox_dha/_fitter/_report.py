@@ -5,8 +5,8 @@ from lifelines.statistics import StatisticalResult
 from lifelines.utils import format_p_value
 from scipy import stats
 
-from pycox_dha._fitter._estimate import Estimate
 from pycox_dha._fitter._fit import Fit
+from pycox_dha._fitter._sample import Columns
 
 
 def chi_squared_result(statistic: float, degrees: int, name: str) -> StatisticalResult:
@@ -20,10 +20,12 @@ def chi_squared_result(statistic: float, degrees: int, name: str) -> Statistical
     )
 
 
-def wald_test(estimate: Estimate) -> StatisticalResult:
-    """Test that all coefficients are zero. The result is NaN if their variance is singular."""
+def wald_test(fit: Fit, columns: Columns = None) -> StatisticalResult:
+    """Test that the coefficients of `columns` are zero. NaN says their variance is singular."""
+    estimate, uses = fit.estimate, fit.design.uses
     errors = np.sqrt(estimate.variance.diagonal())
-    known = np.isfinite(errors)
+    positions = [i for column in fit.design.select(columns) for i in uses[column].positions]
+    known = np.isfinite(errors) & np.isin(np.arange(len(errors)), positions)
     z = (estimate.params / errors)[known]
     correlation = (estimate.variance / np.outer(errors, errors))[np.ix_(known, known)]
     statistic = np.nan
@@ -72,7 +74,7 @@ def footers(fit: Fit, decimals: int) -> list[tuple[str, str]]:
     lines = [("Concordance", f"{fit.estimate.concordance():.{decimals}f}")]
     if fit.roles.weights is not None:
         lines.append(("Weights", "sampling weights, not counts of identical rows"))
-    wald = wald_test(fit.estimate)
+    wald = wald_test(fit)
     if np.any(fit.settings.penalizer):
         lines.append(("Intervals", "for the penalised coefficients, which are shrunk to 0"))
     elif np.isfinite(wald.test_statistic):

@@ -1,12 +1,15 @@
 """Figures of predictions, explanations and validation. Each takes `ax` and returns the axes."""
 
 from pycox_dha.plotting._curves import plot_density, plot_hazard, plot_incidence, plot_survival
-from pycox_dha.plotting._fitter import plot_hazard_ratios, plot_weights
+from pycox_dha.plotting._fitter import plot_gamma_path, plot_hazard_ratios, plot_weights
+from pycox_dha.plotting._forest import plot_forest
 from pycox_dha.plotting._validation import plot_calibration, plot_risk_groups
 
 __all__ = [
     "plot_calibration",
     "plot_density",
+    "plot_forest",
+    "plot_gamma_path",
     "plot_hazard",
     "plot_hazard_ratios",
     "plot_incidence",

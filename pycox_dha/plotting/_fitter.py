@@ -1,15 +1,19 @@
 """Figures of a reweighted Cox model."""
 
 from collections.abc import Hashable, Sequence
+from itertools import cycle
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 from numpy.typing import ArrayLike
 
 from pycox_dha._data.checks import as_vector, select_columns
 from pycox_dha.evaluation._hosts import Model
 from pycox_dha.plotting._axes import GUIDE, legend_on_top, new_axes, shifts
+from pycox_dha.plotting._forest import MODELS, draw_ratios, interval_name, require_fitter, wrap
+
+_GROUPS = {"low": "Low risk", "high": "High risk", "all": "Everyone"}
 
 
 def plot_hazard_ratios(
@@ -26,27 +30,52 @@ def plot_hazard_ratios(
     ax : optional
         The axes to draw on.
     """
-    if not hasattr(fitter, "unweighted_"):
-        raise TypeError(f"fitter must be a fitted HarmonicCoxFitter, not {type(fitter).__name__}.")
+    require_fitter(fitter)
     columns = list(fitter.params_.index if columns is None else columns)
     select_columns(fitter.params_.to_frame().T, columns)
-    ax, handles = new_axes(ax, height=max(3, 1.5 + 0.35 * len(columns))), []
-    for shift, fit in zip(shifts(2), (fitter.unweighted_, fitter), strict=True):
-        ratios = np.exp(fit.params_.loc[columns].to_numpy())
-        errors = np.abs(np.exp(fit.confidence_intervals_.loc[columns].to_numpy().T) - ratios)
-        positions = np.arange(len(columns)) + shift
-        handles.append(ax.errorbar(ratios, positions, xerr=errors, fmt="o", markersize=4).lines[0])
-    ax.axvline(1, **GUIDE)
-    ax.set_xscale("log")
-    decades = np.ptp(np.log10(ax.get_xlim()))
-    multiples = (1,) if decades > 3 else (1, 2, 5) if decades > 1.5 else (1, 1.5, 2, 3, 5, 7)
-    ax.xaxis.set_major_locator(LogLocator(subs=multiples) if decades > 0.5 else MaxNLocator(7))
-    ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-    ax.xaxis.set_minor_formatter(NullFormatter())
-    ax.set_yticks(range(len(columns)), [str(name) for name in columns], parse_math=False)
+    ax = new_axes(ax, height=max(3, 1.5 + 0.35 * len(columns)))
+    series = [
+        np.c_[fit.params_.loc[columns], fit.confidence_intervals_.loc[columns]]
+        for fit in (fitter.unweighted_, fitter)
+    ]
+    with np.errstate(over="ignore"):
+        handles = draw_ratios(ax, np.arange(len(columns)), np.exp(series), ["C0", "C1"])
+    labels = fitter._coefficient_labels()
+    ax.set_yticks(range(len(columns)), [wrap(labels[name]) for name in columns], parse_math=False)
     ax.set_ylim(len(columns) - 0.5, -0.5)
     ax.set_xlabel(f"Hazard ratio with {100 * (1 - fitter.alpha):g}% interval")
-    legend_on_top(ax, handles, ["Plain Cox", "Reweighted"])
+    legend_on_top(ax, handles, MODELS)
+    return ax
+
+
+def plot_gamma_path(path: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
+    """Draw the held-out gain over plain Cox at each gamma, with intervals, by risk group.
+
+    Parameters
+    ----------
+    path
+        The result of `HarmonicCoxFitter.gamma_path`.
+    ax : optional
+        The axes to draw on.
+    """
+    if not isinstance(path, pd.DataFrame):
+        raise TypeError(f"path must be the table from `gamma_path`, not {type(path).__name__}.")
+    select_columns(path, ["risk_group", "gamma", "events", "gain", "lower", "upper"])
+    ax, handles, labels = new_axes(ax), [], []
+    groups, gammas = path.groupby("risk_group", sort=False), np.unique(path["gamma"])
+    spread = np.diff(np.log(gammas)).min(initial=1) / 4
+    for shift, marker, (name, rows) in zip(shifts(len(groups)), cycle("os^"), groups):
+        errors = np.abs(rows[["lower", "upper"]].to_numpy().T - rows["gain"].to_numpy())
+        at = rows["gamma"] * np.exp(shift * spread * (rows["gamma"] > 1))
+        handles.append(ax.errorbar(at, rows["gain"], errors, marker=marker, markersize=5).lines[0])
+        labels.append(f"{_GROUPS.get(name, name)}\n{rows['events'].iloc[0]:,} events")
+    ax.axhline(0, **GUIDE)
+    ax.set_xscale("log")
+    ax.set_xticks(gammas, [f"{gamma:.3g}" for gamma in gammas])
+    ax.minorticks_off()
+    ax.set_xlabel("Strength of reweighting, gamma (1 is plain Cox)")
+    ax.set_ylabel(f"Held-out gain in log-likelihood per event\n({interval_name(path)})")
+    legend_on_top(ax, handles, labels)
     return ax
 
 
