@@ -112,9 +112,9 @@ def test_a_curve_is_shown_at_values_and_agrees_with_predictions(term):
     assert table["n"].isna().all()
     risks = fitter.predict_partial_hazard(pd.DataFrame({"age": [19, 20, 23, 27, 34], "fin": 0}))
     assert_allclose(table["hazard_ratio"], risks / risks[2])
-    chosen = fitter.hazard_ratio_table("age", values={"age": [27, 20]}, units={"age": "years"})
-    assert chosen["value"].tolist() == ["20 years", "27 years"]
-    assert_allclose(chosen["hazard_ratio"], [risks[1] / risks[3], 1])
+    chosen = fitter.hazard_ratio_table("age", values={"age": [27, 20, 23]}, units={"age": "years"})
+    assert chosen["value"].tolist() == ["20 years", "23 years", "27 years"]
+    assert_allclose(chosen["hazard_ratio"], risks[1:4] / risks[3])
     with pytest.raises(ValueError, match="no ratio per 10"):
         fitter.hazard_ratio_table(units={"age": 10})
 

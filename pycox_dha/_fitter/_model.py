@@ -521,7 +521,7 @@ class HarmonicCoxFitter(_host.CoxHost):
             A step, a unit's name, or both, such as ``{"age": (10, "years")}``.
         values
             The levels or numbers to show, such as ``{"age": [50, 40, 70]}``. The first is the
-            reference, unless the usual one is among them.
+            reference, unless `reference` names another.
         reference
             What the others are compared with, such as ``{"stage": "II"}``.
         level

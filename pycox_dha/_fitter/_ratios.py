@@ -201,7 +201,9 @@ class _Layout:
 
     def _coded(self, rows: list[Values]) -> np.ndarray:
         typical = self.design.typical | {c: found[0] for c, found in self.census["levels"].items()}
-        table = {column: [value] * len(rows) for column, value in typical.items()}
+        table: dict[Hashable, list] = {
+            column: [value] * len(rows) for column, value in typical.items()
+        }
         for i, row in enumerate(rows):
             for column, value in row.items():
                 table[column][i] = value
@@ -243,7 +245,7 @@ class _Layout:
             values = [checked(value) for value in as_columns(asked["values"])]
             if not values:
                 raise ValueError(f"values is empty for column {column!r}.")
-            base = base if base in values else values[0]
+            base = values[0]
         base = checked(asked["reference"]) if "reference" in asked else base
         if values and base not in values:
             values = [base, *values]
