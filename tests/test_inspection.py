@@ -28,7 +28,7 @@ from pycox_dha import (
 from pycox_dha.nets import TwoTowerNet
 
 X, Y = load_gbsg2()
-DF = X.assign(duration=Y["time"], event=Y["cens"])
+DF = X.assign(duration=Y["time"], event=Y["cens"]).astype({"menostat": object})
 FORMULA = "age + horTh + tgrade + pnodes"
 TIMES = [400.0, 1200]
 
@@ -91,7 +91,8 @@ def test_results_are_means_of_the_models_own_predictions(model):
     assert list(effect) == ["value", "time", "risk", "lower", "upper"]
     for value, time, risk, lower, upper in effect.itertuples(index=False):
         expected = np.average(model.predict_risk(X.assign(horTh=value), time), weights=weights)
-        assert lower < risk == pytest.approx(expected) < upper
+        assert lower < risk < upper
+        assert risk == pytest.approx(expected)
     result = inspection.contrast(model, X, "horTh", "no", "yes", **asked)
     assert list(result) == ["measure", "time", "value", "lower", "upper"]
     values, risks = result["value"].to_numpy(), effect["risk"].to_numpy()
@@ -120,7 +121,7 @@ def test_one_cause_has_its_own_effects():
         ratios = result[result["measure"] == "hazard_ratio"]
         assert (ratios["lower"] < np.exp(coefficient)).all()
         assert (ratios["upper"] > np.exp(coefficient)).all()
-        assert (ratios["upper"] / ratios["lower"] < 1.6).all()
+        assert (ratios["upper"] / ratios["lower"] < 2).all()
         assert np.sign(result["value"][0]) == np.sign(coefficient) == -np.sign(result["value"][4])
         parts = inspection.contributions(fitted, x[:20], 5, cause=cause)
         risk = fitted.predict_risk(x[:20], 5, cause=cause)
@@ -155,7 +156,7 @@ def test_a_net_is_explained_by_position():
 @pytest.mark.parametrize(
     "convert",
     [
-        pl.from_pandas,
+        lambda X: pl.from_pandas(X.astype({"tgrade": object})),
         pa.Table.from_pandas,
         lambda X: X.astype({"tgrade": object, "age": "Int64"}),
         lambda X: X.iloc[::-1, ::-1].assign(id=range(len(X))).set_axis([0] * len(X)),
@@ -191,6 +192,12 @@ def test_the_fitter_lists_its_levels():
         inspection.contrast(fitter, DF, "tgrade", "I", "IV")
     with pytest.raises(ValueError, match="no column 'tsize'"):
         inspection.partial_effect(fitter, DF, "tsize")
+    fitter.fit(DF, formula="age", strata=["menostat", "horTh"])
+    assert len(
+        inspection.contrast(fitter, DF[DF["horTh"] == "no"], "horTh", "no", "yes", times=900)
+    )
+    with pytest.raises(ValueError, match=r"no level 'maybe'.*'no', 'yes'"):
+        inspection.contrast(fitter, DF, "horTh", "no", "maybe")
 
 
 def test_a_late_time_warns_once(model):

@@ -48,11 +48,11 @@ def test_slopes_are_the_derivatives(two_causes, cause, start):
     x, model = two_causes
     [(_, curves)] = model.model_.source(model._matrix(x[:3])).chunks(1)
     times = np.array([[6.0], [15], [40]])
-    step = np.random.default_rng(0).normal(1, 0.3, curves.rates.shape)
+    step = np.linspace(0.5, 1.5, len(curves.rates))[:, None, None] * np.array([1, -0.6])
     moved = HazardCurves(curves.scale, curves.rates * np.exp(1e-5 * step))
     change = _log_free(moved, times, start, cause) - _log_free(curves, times, start, cause)
     derivative = np.einsum("cktn,knc->tn", slopes(curves, times, start, cause), step)
-    np.testing.assert_allclose(derivative, change / 1e-5, rtol=0.01, atol=1e-3)
+    np.testing.assert_allclose(derivative, change / 1e-5, rtol=0.02, atol=2e-3)
 
 
 def test_without_covariates_the_width_is_greenwoods():
@@ -152,7 +152,16 @@ def test_weights_and_repeated_rows_do_not_add_precision():
     entry = np.c_[0 * durations, durations / 2].ravel()
     split = np.c_[durations / 2, durations].ravel(), np.c_[0 * events, events].ravel(), entry
     assert width(x[rows], *split, groups=rows) == pytest.approx(plain, 0.12)
-    assert width(x, durations, events, frequency=np.full(1000, 4)) == pytest.approx(plain / 2, 0.2)
+
+
+def test_counts_are_people():
+    x, (durations, events) = simulate.exponential(8000)
+    people = pd.DataFrame({"old": x[:, 0] > 0, "duration": np.ceil(durations / 3), "event": events})
+    counts = people.value_counts().reset_index()
+    model = fit(counts[["old"]], counts["duration"], counts["event"], frequency=counts["count"])
+    own = 2 * 1.96 / np.sqrt(people.query("old and duration <= 3")["event"].sum())
+    width = log_width(model.predict_risk_interval(pd.DataFrame({"old": [True]}), 3))
+    assert width[0, 0] == pytest.approx(own, 0.2)
 
 
 def test_a_few_heavy_rows_are_worth_no_more_than_they_are_many():

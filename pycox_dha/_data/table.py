@@ -170,19 +170,10 @@ class TableEncoder(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):
             flags[:, at] = ~matrix[:, np.flatnonzero(owners == at)].any(axis=1)
         return flags
 
-    def has_levels(self, position: int) -> bool:
-        """Tell whether the column at this `position` is a category."""
-        return position not in self.numeric_
-
-    def check_levels(self, position: int, values: pd.Series) -> None:
-        """Refuse `values` that the category at this `position` did not have in training."""
-        known = next(c["known"] for c in self.levels_ if c["position"] == position)
-        codes, keys = _keys(values)
-        if (unseen := _positions(keys, known)[codes] < 0).any():
-            raise ValueError(
-                f"Column {self.columns_[position]!r} has no level {listed(values[unseen])}. Its "
-                f"levels are {listed((key for key in known if key != _MISSING), 40)}."
-            )
+    def known_levels(self, position: int) -> list[str] | None:
+        """Return the training levels of the column at this `position`, or None for numbers."""
+        known = next((c["known"] for c in self.levels_ if c["position"] == position), None)
+        return None if known is None else [key for key in known if key != _MISSING]
 
     def _in_order(self, X: object, owner: str = "the model") -> pd.DataFrame:
         X = as_pandas(X)
@@ -366,6 +357,12 @@ def as_frame(X: object) -> pd.DataFrame:
     elif isinstance(X, list | tuple):
         X = np.array(X, dtype=object)  # so that one text column does not turn all into text
     return pd.DataFrame(check_array(X, dtype=None, ensure_all_finite=False), copy=False)
+
+
+def is_known(values: pd.Series, levels: list[Any]) -> np.ndarray:
+    """Tell which `values` an encoder reads as one of its `known_levels`."""
+    codes, keys = _keys(values)
+    return _positions(keys, dict.fromkeys(levels, 0))[codes] >= 0
 
 
 def _is_plain(dtype: object) -> bool:

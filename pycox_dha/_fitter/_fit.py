@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 
 from pycox_dha._data.checks import as_numbers, check_count, listed, warn, warn_if_counts
 from pycox_dha._fitter import _newton, _refit
+from pycox_dha._fitter._census import Census, take_census
 from pycox_dha._fitter._design import Design
 from pycox_dha._fitter._equation import UNWEIGHTED, Equation, Point
 from pycox_dha._fitter._estimate import Estimate
@@ -70,6 +71,7 @@ class Fit:
     timeline: np.ndarray | None
     time: str
     weights: pd.Series | None
+    census: Census | None = None  # A file of format 1 has none.
 
     @cached_property
     def covariates(self) -> pd.Index:
@@ -85,6 +87,16 @@ class Fit:
     def stratum_codes(self) -> dict[Hashable, int]:
         """The position of each stratum's label."""
         return {label: code for code, label in enumerate(self.stratum_labels)}
+
+    def levels(self, column: Hashable) -> list[Hashable] | None:
+        """Return a raw column's training levels, as strata or in the formula, if it has any."""
+        if column in (strata := self.roles.strata):
+            labels: list[Any] = self.stratum_labels
+            if len(strata) > 1:
+                labels = [label[strata.index(column)] for label in labels]
+            return list(dict.fromkeys(labels))
+        known = {} if self.design.formula is None else self.design.formula.levels
+        return list(known[column]) if column in known else None
 
     def without_reweighting(self) -> "Fit":
         """Return the record of the ordinary Cox fit to the same rows."""
@@ -182,8 +194,10 @@ def run_fit(
         estimate = replace(estimate, variance=estimate.variance * widening**2, widening=widening)
     estimate = replace(estimate, reason=reason)
     by_row = pd.Series(weights, index=df.index, name="harmonic weight")
-    labels = sample.stratum_labels
-    return Fit(settings, roles, design, labels, estimate, unweighted, timeline, started, by_row)
+    labels, census = sample.stratum_labels, take_census(design, sample)
+    return Fit(
+        settings, roles, design, labels, estimate, unweighted, timeline, started, by_row, census
+    )
 
 
 def build_equation(sample: Sample, design: Design, settings: Settings) -> Equation:

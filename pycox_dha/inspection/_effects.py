@@ -218,7 +218,7 @@ def contrast(
 
 
 def _has_hazard(model: Model) -> bool:
-    return comes_from(model, "pycox_dha") and hasattr(model, "predict_hazard")
+    return comes_from(model, "pycox_dha") and hasattr(model, "predict_density")
 
 
 def _midpoint_rule(edges: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

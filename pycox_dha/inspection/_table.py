@@ -18,7 +18,7 @@ from pycox_dha._data.checks import (
     listed,
     select_columns,
 )
-from pycox_dha._data.table import UnfamiliarRowsWarning, as_frame
+from pycox_dha._data.table import UnfamiliarRowsWarning, as_frame, is_known
 from pycox_dha.evaluation._hosts import Model, Rows, comes_from, unwrap
 from pycox_dha.evaluation._predictions import Predictions, own_times
 
@@ -49,7 +49,7 @@ class Table:
         self.frame = self.read(X)
         self.source = Predictions(model, X)
         self.columns = _columns_read(model, self.frame) or list(self.frame.columns)
-        self._inner = self.source.model if unwrap(model, X)[1] is X else None
+        self._inner: Model = self.source.model if unwrap(model, X)[1] is X else None
 
     @staticmethod
     def read(X: Rows) -> pd.DataFrame:
@@ -92,11 +92,12 @@ class Table:
 
     def levels(self, column: Hashable) -> list[object] | None:
         """Return the levels that the rows have in a `column`, or None if it holds numbers."""
-        values, encoder = self.frame[column], getattr(self._inner, "encoder_", None)
-        is_number = values.infer_objects().dtype.kind in "iufm"
-        if is_number and (encoder is None or not encoder.has_levels(self.columns.index(column))):
+        values = self.frame[column].dropna()
+        if values.infer_objects().dtype.kind in "iufm" and self._trained_levels(column) is None:
             return None
-        return list(values.astype("category").cat.remove_unused_categories().cat.categories)
+        if not getattr(values.dtype, "ordered", False):
+            values = values.astype(object).astype("category")
+        return list(values.cat.remove_unused_categories().cat.categories)
 
     def with_value(self, column: Hashable, value: object, rows: slice) -> pd.DataFrame:
         """Return these `rows` with one `value` throughout a `column`."""
@@ -111,24 +112,32 @@ class Table:
     def check_values(self, column: Hashable, values: list[object]) -> None:
         """Refuse a level that was never seen, and anything but a number among numbers."""
         given, own = pd.Series(values, dtype=object).dropna(), self.frame[column]
-        encoder, levels = getattr(self._inner, "encoder_", None), self.levels(column)
-        if encoder is not None and encoder.has_levels(position := self.columns.index(column)):
-            encoder.check_levels(position, given)
-        elif levels is None:
-            if own.dtype.kind != "m" and pd.to_numeric(given, errors="coerce").ne(given).any():
+        known = self._trained_levels(column)
+        if known is None and own.dtype.kind == "b":
+            known = [False, True]
+        elif known is None and self.levels(column) is not None:
+            known = list(own.astype("category").cat.categories)
+        if known is not None:
+            # The estimators know levels as text, however they are typed. Other models do not.
+            loose = comes_from(self._inner, "pycox_dha", "SurvivalEstimator")
+            if unseen := list(given[~(is_known(given, known) if loose else given.isin(known))]):
                 raise ValueError(
-                    f"Column {column!r} holds numbers, from {own.min():g} to {own.max():g}, but "
-                    f"the values given are {listed(values)}."
-                )
-        elif not comes_from(self._inner, "pycox_dha"):  # whose fitter knows its own levels
-            known = (
-                [False, True] if own.dtype.kind == "b" else own.astype("category").cat.categories
-            )
-            if unseen := [value for value in given if value not in list(known)]:
-                raise ValueError(
-                    f"Column {column!r} has no level {listed(unseen)}. Its levels in X are "
+                    f"Column {column!r} has no level {listed(unseen)}. Its levels are "
                     f"{listed(known, 40)}."
                 )
+        elif own.dtype.kind != "m" and pd.to_numeric(given, errors="coerce").ne(given).any():
+            raise ValueError(
+                f"Column {column!r} holds numbers, from {own.min():g} to {own.max():g}, but the "
+                f"values given are {listed(values)}."
+            )
+
+    def _trained_levels(self, column: Hashable) -> list[object] | None:
+        """Return the levels that a model of this package was fitted to, if the column had any."""
+        if comes_from(self._inner, "pycox_dha", "SurvivalEstimator"):
+            return self._inner.encoder_.known_levels(self.columns.index(column))
+        if comes_from(self._inner, "pycox_dha", "HarmonicCoxFitter"):
+            return self._inner._fit.levels(column)
+        return None
 
     def predictions(self, frame: pd.DataFrame) -> Predictions:
         """Put rows like `frame` to the model, in the type of table that the user chose."""

@@ -10,7 +10,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 from numpy.typing import ArrayLike
 
 GUIDE: dict[str, Any] = {"color": "0.5", "linestyle": "--", "linewidth": 1, "zorder": 0}
@@ -36,15 +36,16 @@ def as_ratios(ax: Axes, which: str) -> None:
     ax.set(**{f"{which}scale": "log"})
     axis = ax.xaxis if which == "x" else ax.yaxis
     decades = np.ptp(np.log10(axis.get_view_interval()))
-    multiples = (1,) if decades > 3 else (1, 2, 5) if decades > 1.5 else (1, 1.5, 2, 3, 5, 7)
-    axis.set_major_locator(LogLocator(subs=multiples) if decades > 0.5 else MaxNLocator(7))
+    multiples = (1,) if decades > 2.3 else (1, 2, 5) if decades > 1 else (1, 1.5, 2, 3, 5, 7)
+    ticks = LogLocator(subs=multiples) if decades > 0.5 else MaxNLocator(6, steps=[1, 2, 5, 10])
+    axis.set_major_locator(ticks)
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-    axis.set_minor_formatter(NullFormatter())
+    axis.set_minor_locator(NullLocator())
 
 
-def wrap(text: str, width: int = 34) -> str:
-    """Break a long label into lines."""
-    return "\n".join(textwrap.wrap(text, width))
+def wrap(text: str, width: int = 40) -> str:
+    """Break a long label into lines, dropping none of it."""
+    return "\n".join(textwrap.fill(line, width) for line in text.split("\n"))
 
 
 def shifts(n_series: int) -> np.ndarray:
