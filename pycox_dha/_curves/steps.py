@@ -19,19 +19,23 @@ class StepCurves:
     rule = "A Cox model knows no hazard after it, so the curves stay flat from there."
 
     def __init__(self, baseline: Baseline, scores: np.ndarray) -> None:
-        self.baseline, self.risk = baseline, baseline.risk(scores)
+        self.baseline, self.scores, self.risk = baseline, scores, baseline.risk(scores)
         self.origin, self.follow_up = 0.0, max(float(baseline.times[-1]), 1e-300)
 
     def cumulative_hazard(self, times: np.ndarray, start: np.ndarray | None) -> np.ndarray:
         """Return the hazard between `start` and `times`, shape (T, n)."""
-        if start is None:
-            hazard = self.baseline.at(times.T)
-        else:
-            # Rounding must not leave a sum such as 0.7 + 0.1 short of a step at 0.8.
-            hazard = self.baseline.at(times.T * (1 + 4 * np.finfo(float).eps))
-            hazard -= self.baseline.spent(start.T)
+        end, begin = (self.baseline.after(steps.T) for steps in self.passed(times, start))
         with np.errstate(over="ignore"):
-            return (self.risk[:, None] * hazard).T
+            return (self.risk[:, None] * (end - begin)).T
+
+    def passed(self, times: np.ndarray, start: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        """Return how many of the baseline's times lie behind `times`, and behind `start`."""
+        own = self.baseline.times
+        if start is None:
+            return np.searchsorted(own, times, "right"), np.zeros((1, 1), int)
+        # Rounding must not leave a sum such as 0.7 + 0.1 short of a step at 0.8.
+        end = np.searchsorted(own, times * (1 + 4 * np.finfo(float).eps), "right")
+        return end, np.searchsorted(own, start, "right") * (start > 0)
 
     def quantile(self, q: np.ndarray, start: np.ndarray | None) -> np.ndarray:
         """Return how long after `start` the risk first reaches each `q`, or `inf`: (Q, n)."""

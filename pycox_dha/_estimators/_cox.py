@@ -3,6 +3,7 @@
 import itertools
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,12 +11,15 @@ import numpy as np
 import pandas as pd
 
 from pycox_dha._curves.query import Source
-from pycox_dha._curves.steps import step_source
+from pycox_dha._curves.step_errors import StepErrors
+from pycox_dha._curves.steps import StepCurves, step_source
 from pycox_dha._data.checks import check_count
-from pycox_dha._data.outcome import Outcome
+from pycox_dha._data.outcome import Outcome, Positions
 from pycox_dha._data.table import TableEncoder
 from pycox_dha._estimators._base import Seed, SurvivalEstimator
+from pycox_dha._estimators._cox_errors import feature_spread, unseen_levels
 from pycox_dha._maths.breslow import Baseline
+from pycox_dha._maths.spread import Spread
 from pycox_dha._maths.weights import Gamma, HarmonicWeights
 
 
@@ -65,6 +69,7 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
 
     model_: Any  # the linear model's coefficients on the encoded columns, or a HarmonicCoxPH
     baseline_: Baseline
+    spread_: Spread | None  # None from a file of format 1
     gamma_: float
 
     @property
@@ -105,11 +110,14 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
             options = {name: getattr(self, name) for name in ("gamma", "eps", "device")}
             model = HarmonicCoxPH(net, distributed=False, random_state=seed, **options)
             model.fit(matrix, outcome, verbose=False, groups=outcome.subjects)
-            return {"model_": model, "baseline_": model._objective.baseline, "gamma_": model.gamma_}
+            baseline = model._objective.baseline
+            log_risks = baseline.log_risk(model._objective.scores(matrix))
+            spread = feature_spread(_features(model, matrix), log_risks, outcome)
+            return _fitted(model, baseline, spread, model.gamma_)
         return self._linear(matrix, outcome)
 
     def _linear(self, matrix: np.ndarray, outcome: Outcome) -> dict[str, Any]:
-        from pycox_dha._fitter import HarmonicCoxFitter
+        from pycox_dha._fitter import HarmonicCoxFitter, _predict
 
         varies, n_events = np.ptp(matrix, axis=0) > 0, np.count_nonzero(outcome.events)
         if self.penalizer is None and varies.sum() > n_events:
@@ -120,8 +128,10 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
         coefficients = np.zeros(len(varies))
         if not varies.any():
             HarmonicWeights.strongest(self.gamma, self.eps)
-            baseline = Baseline.fit(outcome, matrix @ coefficients, outcome.weights)
-            return {"model_": coefficients, "baseline_": baseline, "gamma_": 1.0}
+            scores = np.zeros(len(matrix))
+            baseline = Baseline.fit(outcome, scores, outcome.weights)
+            spread = feature_spread(matrix[:, varies], scores, outcome).placed(varies)
+            return _fitted(coefficients, baseline, spread, 1.0)
         table = pd.DataFrame(matrix if varies.all() else matrix[:, varies], copy=False)
         subjects = outcome.subjects
         roles = {
@@ -138,23 +148,36 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
         penalizer = 0.01 / n_subjects if self.penalizer is None else self.penalizer
         fitter = HarmonicCoxFitter(gamma=self.gamma, eps=self.eps, penalizer=penalizer)
         columns: dict[str, Any] = {role: role for role in roles}
-        with warnings.catch_warnings():  # about standard errors, which the estimator does not give
+        with warnings.catch_warnings():  # It names an argument of the fitter.
             warnings.filterwarnings("ignore", "Most events are followed by a row")
-            estimate = fitter.fit(table, **columns)._fit.estimate
+            estimate = (fit := fitter.fit(table, **columns)._fit).estimate
         coefficients[varies] = estimate.params
         baseline = estimate.baseline(0).shifted(estimate.means @ estimate.params)
-        return {"model_": coefficients, "baseline_": baseline, "gamma_": fitter.gamma_}
+        spread = _predict.spread(fit).placed(varies, estimate.means)
+        return _fitted(coefficients, baseline, spread, fitter.gamma_)
 
     def _source(self, matrix: np.ndarray) -> Source:
-        return step_source(self.baseline_, self._scores(matrix), lambda: self.unique_times_)
+        source = step_source(self.baseline_, self._scores(matrix), lambda: self.unique_times_)
+        if (spread := self.spread_) is None:
+            return source
+
+        def errors(rows: Positions, curves: StepCurves) -> StepErrors:
+            own, baseline = matrix[rows], curves.baseline
+            unseen = unseen_levels(self.encoder_, own, lambda x: baseline.log_risk(self._scores(x)))
+            features = own if isinstance(self.model_, np.ndarray) else _features(self.model_, own)
+            return StepErrors(curves, spread.within(0, len(baseline.times)), features, 0, unseen)
+
+        return replace(source, errors=errors)
 
     def _model_state(self) -> dict[str, Any]:
         if isinstance(self.model_, np.ndarray):
-            return {"coefficients": self.model_, "baseline": self.baseline_, "gamma": self.gamma_}
+            own = {"coefficients": self.model_, "baseline": self.baseline_, "gamma": self.gamma_}
+            return own | {"spread": self.spread_}
         widths = [layer.out_features for layer in self.model_.net[1:-1:3]]
-        return {"model": self.model_._to_file(), "widths": widths}
+        return {"model": self.model_._to_file(), "widths": widths, "spread": self.spread_}
 
     def _set_model_state(self, state: dict[str, Any]) -> None:
+        self.spread_ = state["spread"]
         if "coefficients" in state:
             self.model_, self.baseline_ = state["coefficients"], state["baseline"]
             self.gamma_ = state["gamma"]
@@ -167,6 +190,15 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
             net = build_for(state["model"]["weights"], build, len(widths))
             self.model_ = HarmonicCoxPH._from_file(state["model"], self.device, net)
             self.baseline_, self.gamma_ = self.model_._objective.baseline, self.model_.gamma_
+
+
+def _fitted(model: Any, baseline: Baseline, spread: Spread, gamma: float) -> dict[str, Any]:
+    return {"model_": model, "baseline_": baseline, "spread_": spread, "gamma_": gamma}
+
+
+def _features(model: Any, matrix: np.ndarray) -> np.ndarray:
+    """Return the columns, which the net clamps and these do not, and its last hidden layer."""
+    return np.hstack([matrix, model._objective.hidden(matrix)])
 
 
 def _deep_net(

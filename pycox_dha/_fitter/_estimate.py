@@ -8,14 +8,16 @@ import numpy as np
 
 from pycox_dha._fitter._equation import Point
 from pycox_dha._maths.breslow import Baseline
-from pycox_dha._maths.calibration import fit_link
+from pycox_dha._maths.calibration import bend_errors, fit_link
 from pycox_dha._maths.concordance import within_risk_sets
 from pycox_dha._maths.hazard_steps import HazardSteps
 from pycox_dha._maths.risk_sets import RiskSets
+from pycox_dha._maths.spread import Sandwich, Spread
 from pycox_dha._maths.weights import effective_number
 
-# Breslow's cumulative hazard and that of predictions, laid out as in `RiskSets`, and the link.
-Curves = tuple[np.ndarray, np.ndarray, np.ndarray | None]
+# Breslow's cumulative hazard and that of predictions, laid out as in `RiskSets`, and then the
+# link, noise and bends of a `Baseline`.
+Curves = tuple[np.ndarray, np.ndarray, np.ndarray | None, np.ndarray | None, np.ndarray | None]
 
 
 @dataclass(eq=False)
@@ -45,6 +47,9 @@ class Estimate:
         Why `gamma` is what it is. A file of format 1 has neither this nor `objective`.
     widening
         The factor by which the sandwich's standard errors were raised for a small sample.
+    spread
+        What the intervals of curves need, for covariates less `means`. Only a `Fit`'s
+        `unweighted` has it, and not in a file of format 1.
     """
 
     params: np.ndarray
@@ -70,6 +75,7 @@ class Estimate:
     objective: float | None = None
     reason: str | None = None
     widening: float = 1.0
+    spread: Spread | None = None
 
     @classmethod
     def at(cls, point: Point, history: list, sandwich: bool) -> "Estimate":
@@ -82,11 +88,17 @@ class Estimate:
         per_subject, people = sample.by_subject(sample.outcome.weights_or_one * point.weights)
         penalty = float(equation.ridge @ point.coef**2), float(equation.lasso @ abs(point.coef))
         events = np.vecdot(given * point.weights, sets.is_event)
+        bread, meat = point.inverse_jacobian, None
+        if sandwich:
+            influence = point.influence()
+            meat = Sandwich(influence, sample.scatter(influence), sample.clusters)
+        variance = bread if meat is None else bread @ meat.scatter @ bread.T
+        is_ordinary = not point.harmonic.power and sandwich == sample.is_designed
         return cls(
             params=point.coef / equation.scales,
             means=equation.means,
             weighting=point.weighting / equation.scales,
-            variance=_variance(point, sandwich) / np.outer(equation.scales, equation.scales),
+            variance=_known(variance, equation.held) / np.outer(equation.scales, equation.scales),
             held=np.flatnonzero(equation.held),
             times=sets.times,
             bounds=sets.bounds,
@@ -107,6 +119,7 @@ class Estimate:
             ),
             objective=float(scale * (point.objective - events * np.log(scale))),
             reason="as given",
+            spread=_spread(point, scores, meat) if is_ordinary else None,
         )
 
     def concordance(self) -> float:
@@ -123,8 +136,12 @@ class Estimate:
 
     def baseline(self, stratum: int, predictive: bool = True) -> Baseline:
         """Return the baseline of one stratum: that of predictions, or else with Breslow's steps."""
-        span, (breslow, predicted, link) = slice(*self.bounds[stratum : stratum + 2]), self.curves()
-        return Baseline(self.times[span], (predicted if predictive else breslow)[span], link)
+        span = slice(*self.bounds[stratum : stratum + 2])
+        breslow, predicted, link, noise, bends = self.curves()
+        cumulative = (predicted if predictive else breslow)[span]
+        return Baseline(
+            self.times[span], cumulative, link, None if noise is None else noise[span], bends
+        )
 
     def __getstate__(self) -> dict:
         """Keep the training outcomes and scores out of pickles."""
@@ -146,13 +163,19 @@ def _curves(
     if steps is None or steps.is_grouped:
         link, log_risks = fit_link(sets, scores, weights, counts, penalty, bends=reweighted)
         steps = HazardSteps(sets, log_risks, weights, counts)
-    return sets.accumulate(steps.breslow), steps.cumulative(), link
+    bends = bend_errors(sets, scores, weights, counts, link)
+    return sets.accumulate(steps.breslow), steps.cumulative(), link, steps.noise(), bends
 
 
-def _variance(point: Point, sandwich: bool) -> np.ndarray:
-    variance = bread = point.inverse_jacobian
-    if sandwich:
-        variance = bread @ point.equation.sample.scatter(point.influence()) @ bread.T
+def _spread(point: Point, scores: np.ndarray, sandwich: Sandwich | None) -> Spread:
+    equation, sample = point.equation, point.equation.sample
+    rows = scores, sample.weights, sample.people
+    penalty, offsets = equation.ridge + equation.lasso, equation.stratum_means
+    spread = Spread.fit(sample.risk_sets, point.likelihood, *rows, penalty, sandwich, offsets)
+    return spread.rescaled(equation.scales)
+
+
+def _known(variance: np.ndarray, held: np.ndarray) -> np.ndarray:
     # A coefficient that only the penalty fixes has no standard error, rather than a tiny one.
-    known = (variance.diagonal() > 0) & ~point.equation.held
+    known = (variance.diagonal() > 0) & ~held
     return np.where(np.outer(known, known), (variance + variance.T) / 2, np.nan)

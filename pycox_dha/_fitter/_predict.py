@@ -1,12 +1,15 @@
 """Predictions for new rows, in their order and with their labels."""
 
 from collections.abc import Iterator
+from functools import cache
+from typing import cast
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
 from pycox_dha._curves.query import Query, Source
+from pycox_dha._curves.step_errors import StepErrors
 from pycox_dha._curves.steps import StepCurves, step_chunks
 from pycox_dha._data.checks import as_pandas, check_prediction_size, listed
 from pycox_dha._data.outcome import Positions
@@ -14,6 +17,7 @@ from pycox_dha._fitter._fit import Fit
 from pycox_dha._fitter._host import UnknownStratumError
 from pycox_dha._fitter._sample import group_codes
 from pycox_dha._maths.breslow import Baseline
+from pycox_dha._maths.spread import Spread
 
 
 def as_frame(fit: Fit, X: object) -> pd.DataFrame:
@@ -36,15 +40,32 @@ def as_frame(fit: Fit, X: object) -> pd.DataFrame:
 
 def log_risks(fit: Fit, df: pd.DataFrame) -> np.ndarray:
     """Return the log risk of each row relative to the mean training subject, shape (n,)."""
+    return np.vecdot(_centred(fit, df), fit.estimate.params)
+
+
+def _centred(fit: Fit, df: pd.DataFrame) -> np.ndarray:
     X = fit.design.matrix(df)
     X -= fit.estimate.means
-    return np.vecdot(X, fit.estimate.params)
+    return X
+
+
+def spread(fit: Fit) -> Spread:
+    """Return what the intervals of the fit's curves need, for covariates less their means."""
+    estimate, ordinary = fit.estimate, cast(Spread, fit.unweighted.spread)
+    if estimate.gamma == 1:
+        return ordinary
+    return ordinary.reweighted(estimate.params, estimate.variance)
 
 
 def by_stratum(
     fit: Fit, df: pd.DataFrame, predictive: bool = True
 ) -> Iterator[tuple[Baseline, np.ndarray]]:
     """Yield the baseline of each stratum in `df`, with the positions of its rows."""
+    for code, rows in _strata(fit, df):
+        yield fit.estimate.baseline(code, predictive), rows
+
+
+def _strata(fit: Fit, df: pd.DataFrame) -> Iterator[tuple[int, np.ndarray]]:
     codes, labels = group_codes(df, fit.roles.strata)
     if unknown := [label for label in labels if label not in fit.stratum_codes]:
         raise UnknownStratumError(
@@ -53,7 +74,7 @@ def by_stratum(
         )
     groups = np.split(np.argsort(codes, kind="stable"), np.bincount(codes).cumsum()[:-1])
     for label, rows in zip(labels, groups, strict=False):
-        yield fit.estimate.baseline(fit.stratum_codes[label], predictive), rows
+        yield fit.stratum_codes[label], rows
 
 
 def query(
@@ -66,18 +87,31 @@ def query(
     """Return the predictions for `X`, and the labels of their subjects."""
     df = as_frame(fit, X)
     labelled = [df] if isinstance(X, pd.DataFrame | pd.Series) else []
-    scores = log_risks(fit, df)
+    covariates = _centred(fit, df)
+    scores, strata = np.vecdot(covariates, fit.estimate.params), np.zeros(len(df), int)
+    whole = cache(lambda: spread(fit))
 
     def chunks(row_size: int) -> Iterator[tuple[Positions, StepCurves]]:
         if not fit.roles.strata or df.empty:
             yield from step_chunks(fit.estimate.baseline(0), scores, row_size)
             return
-        for baseline, rows in by_stratum(fit, df):
-            for part, curves in step_chunks(baseline, scores[rows], row_size):
+        for code, rows in _strata(fit, df):
+            strata[rows] = code
+            for part, curves in step_chunks(fit.estimate.baseline(code), scores[rows], row_size):
                 yield rows[part], curves
 
+    def errors(rows: Positions, curves: StepCurves) -> StepErrors:
+        code = int(strata[rows].max(initial=0))
+        own = whole().within(*fit.estimate.bounds[code : code + 2])
+        return StepErrors(curves, own, covariates[rows], code)
+
     asked = Query(
-        Source(chunks, len(df), lambda: fit.default_times),
+        Source(
+            chunks,
+            len(df),
+            lambda: fit.default_times,
+            errors=None if fit.unweighted.spread is None else errors,
+        ),
         conditional_after,
         entry,
         groups,

@@ -60,6 +60,9 @@ class Sample:
         Each row's subject, or None if each row is one.
     shares : shape (n,)
         Each row's part of its subject's time at risk in its stratum, times its count.
+    clusters : shape (n,), optional
+    is_designed
+        Whether there are sampling weights or clusters, which only a sandwich allows for.
     units
         The groupings of dependent rows, from `independent_units`.
     """
@@ -74,7 +77,8 @@ class Sample:
     stratum_labels: list[Hashable]
     subjects: np.ndarray | None
     shares: np.ndarray
-    is_clustered: bool
+    clusters: np.ndarray | None
+    is_designed: bool
     units: dict[str, np.ndarray]
 
     @classmethod
@@ -127,8 +131,14 @@ class Sample:
         outcome = replace(outcome, weights=weights / scale)
         return cls(
             *(df, kept, outcome, scale, counts, RiskSets(outcome, strata), strata, labels),
-            *(subjects, shares, clusters is not None, independent_units(clusters, strata, shares)),
+            *(subjects, shares, clusters, clusters is not None or roles.weights is not None),
+            independent_units(clusters, strata, shares),
         )
+
+    @property
+    def is_clustered(self) -> bool:
+        """Whether the user named clusters."""
+        return self.clusters is not None
 
     @property
     def people(self) -> np.ndarray:

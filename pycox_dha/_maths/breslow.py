@@ -1,6 +1,6 @@
 """The baseline of a Cox model: all that it takes to turn scores into curves."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -23,11 +23,17 @@ class Baseline:
         The cumulative hazard of score 0 at each.
     link : shape (2, k), optional
         Scores, and the values of ``g`` at them, as `fit_link` gives. Without it ``g(s) = s``.
+    noise : shape (m,), optional
+        From `HazardSteps.noise`, for intervals.
+    bends : shape (b, k), optional
+        From `bend_errors`, for intervals.
     """
 
     times: np.ndarray
     cumulative: np.ndarray
     link: np.ndarray | None = None
+    noise: np.ndarray | None = None
+    bends: np.ndarray | None = None
 
     @classmethod
     def fit(cls, outcome: Outcome, scores: np.ndarray, weights: np.ndarray | None) -> Self:
@@ -40,7 +46,8 @@ class Baseline:
             )
         sets = RiskSets(outcome)
         weights = np.ones(len(scores)) if weights is None else weights / weights.max()
-        return cls(sets.times, HazardSteps(sets, scores, weights).cumulative())
+        steps = HazardSteps(sets, scores, weights)
+        return cls(sets.times, steps.cumulative(), noise=steps.noise())
 
     @classmethod
     def calibrated(
@@ -55,17 +62,31 @@ class Baseline:
         kept = weights > 0
         sets, weights, counts = RiskSets(outcome.take(kept)), weights[kept], people[kept]
         link, log_risks = fit_link(sets, _finite(scores)[kept], weights, counts)
-        return cls(sets.times, HazardSteps(sets, log_risks, weights, counts).cumulative(), link)
+        steps = HazardSteps(sets, log_risks, weights, counts)
+        return cls(sets.times, steps.cumulative(), link, steps.noise())
 
     def shifted(self, offset: float) -> Self:
         """Return the baseline that predicts the same for scores that are all `offset` higher."""
         at_zero = self.log_risk(np.array(-offset))
         link = None if self.link is None else self.link + np.array([[offset], [-at_zero]])
-        return type(self)(self.times, self.cumulative * np.exp(at_zero), link)
+        return replace(self, cumulative=self.cumulative * np.exp(at_zero), link=link)
 
     def log_risk(self, scores: np.ndarray) -> np.ndarray:
         """Return ``g(scores)``."""
         return scores if self.link is None else np.interp(scores, *self.link)
+
+    def slope(self, scores: np.ndarray) -> np.ndarray:
+        """Return the derivative of ``g`` at `scores`. Past its ends it is that of the last line."""
+        if self.link is None:
+            return np.ones(len(scores))
+        across, rise = np.diff(self.link)
+        return (rise / across)[np.searchsorted(self.link[0, 1:-1], scores)]
+
+    def bend_errors(self, scores: np.ndarray) -> np.ndarray:
+        """Return `bends` at `scores`, shape (n, b)."""
+        if self.link is None or self.bends is None:
+            return np.empty((len(scores), 0))
+        return np.column_stack([np.interp(scores, self.link[0], bend) for bend in self.bends])
 
     def risk(self, scores: np.ndarray) -> np.ndarray:
         """Return how many times `cumulative` the hazard of each score is."""
@@ -73,7 +94,10 @@ class Baseline:
 
     def at(self, times: np.ndarray) -> np.ndarray:
         """Return the cumulative hazard at score 0, in the shape of `times`."""
-        passed = np.searchsorted(self.times, times, "right")
+        return self.after(np.searchsorted(self.times, times, "right"))
+
+    def after(self, passed: np.ndarray) -> np.ndarray:
+        """Return the same once so many of `times` have `passed`."""
         return np.where(passed > 0, self.cumulative[passed - 1], 0.0)
 
     def spent(self, survived: np.ndarray) -> np.ndarray:

@@ -46,8 +46,7 @@ def fit_link(
         Whether to consider more than a straight line.
     """
     events = weights * risk_sets.is_event
-    # On this scale the likelihood holds as much evidence as the events are worth.
-    worth = events.sum() / (events @ (events if counts is None else events / counts))
+    worth = _worth(events, counts)
     # Half for the events, and half for the rows that they were compared with.
     compared = weights * risk_sets.while_at_risk(risk_sets.events(weights))
     mass = events / events.sum() + compared / compared.sum()
@@ -68,7 +67,7 @@ def fit_link(
         slope = model.maximise(line, slope)
     slopes = np.repeat(slope, len(knots) - 1)
     if bends and len(slopes) > 1:
-        basis = scores[:, None].clip(knots[:-1], knots[1:]) - centre.clip(knots[:-1], knots[1:])
+        basis = _basis(scores, knots) - _basis(centre, knots)
         statistic = model.evidence_of_bends(basis, slopes)
         if statistic > (critical := special.chdtri(len(slopes) - 1, _CHANCE)):
             slopes += (1 - critical / statistic) * (model.maximise(basis, slopes) - slopes)
@@ -77,6 +76,38 @@ def fit_link(
     link = _extended(knots, slopes, centre)
     link = link if np.ptp(slopes) else link[:, [0, -1]]  # a line, which is quicker to read
     return link, np.interp(scores, *link)
+
+
+def bend_errors(
+    risk_sets: RiskSets,
+    scores: np.ndarray,
+    weights: np.ndarray,
+    counts: np.ndarray | None,
+    link: np.ndarray | None,
+) -> np.ndarray | None:
+    """Return the errors that its bends give `link` at its k scores, (b, k), or None for a line.
+
+    They are multiples of b standard normal variables, and leave out the error of a common slope.
+    """
+    if link is None or link.shape[1] == 2:
+        return None
+    events, knots = weights * risk_sets.is_event, np.delete(link[0], [1, -2])
+    basis = _basis(scores.clip(*link[0, [1, -2]]), knots)
+    centre = events @ basis / events.sum()
+    model = _Model(risk_sets, _worth(events, counts) * weights, counts, 0.0)
+    slopes = np.diff(np.interp(knots, *link)) / np.diff(knots)
+    information = model.at(basis - centre, slopes)[2] + _PRIOR / len(slopes) * np.eye(len(slopes))
+    sizes, directions = np.linalg.eigh(np.linalg.inv(information) - 1 / information.sum())
+    return (directions * np.sqrt(sizes.clip(0))).T @ (_basis(link[0], knots) - centre).T
+
+
+def _basis(scores: np.ndarray, knots: np.ndarray) -> np.ndarray:
+    return np.expand_dims(scores, -1).clip(knots[:-1], knots[1:])
+
+
+def _worth(events: np.ndarray, counts: np.ndarray | None) -> float:
+    """Return the scale of the events' weights at which they hold as much evidence as they count."""
+    return events.sum() / (events @ (events if counts is None else events / counts))
 
 
 class _Model:

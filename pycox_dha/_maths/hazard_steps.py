@@ -46,7 +46,8 @@ class HazardSteps:
         self._sets, self._risk, self._weights = risk_sets, relative_risk(scores), weights
         events, at_risk = risk_sets.events(weights), risk_sets.at_risk(weights * self._risk)
         self.breslow = np.divide(events, at_risk, out=np.zeros_like(events), where=at_risk > 0)
-        self._deaths = risk_sets.events((weights > 0) * (1.0 if counts is None else counts))
+        self._people = 1.0 if counts is None else counts
+        self._deaths = risk_sets.events((weights > 0) * self._people)
         is_tied = risk_sets.is_event & (weights > 0) & (self._deaths > 1)[risk_sets.last]
         self._tied = np.flatnonzero(is_tied)
         hazard = self._own(self.breslow, self._tied)
@@ -58,6 +59,21 @@ class HazardSteps:
     def cumulative(self) -> np.ndarray:
         """Return the cumulative hazard to predict with, shape (m,)."""
         return self._sets.accumulate(self.product_limit if self.is_coarse else self.breslow)
+
+    def noise(self) -> np.ndarray:
+        """Return the variance of the log of each step of `cumulative`, given the scores, (m,).
+
+        It is ``sum(w² i) / sum(w i)²`` over the events, which is 1 / events without weights. An
+        event's information ``i`` is 1, or ``(h / 2 / sinh(h / 2))²`` for a tied one on coarse times.
+        """
+        worth = self._weights.copy()
+        if self.is_coarse:
+            half = self._own(self.product_limit, self._tied).clip(max=20) / 2
+            worth[self._tied] *= (half / np.sinh(half)) ** 2
+        total = self._sets.events(worth)
+        share = worth / np.where(total > 0, total, 1)[self._sets.last]
+        squares = self._sets.events(share * self._weights / self._people)
+        return (squares / np.where(total > 0, total, 1)).astype(np.float32)
 
     @cached_property
     def product_limit(self) -> np.ndarray:

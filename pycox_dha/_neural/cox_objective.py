@@ -147,6 +147,13 @@ class CoxObjective(Objective):
             raise ValueError(f"The net must give one score a row, not {tuple(scores.shape)}.")
         return as_float64(scores).reshape(-1)
 
+    @torch.no_grad()
+    def hidden(self, input: Any) -> np.ndarray:
+        """Return what a `torch.nn.Sequential` net gives its last layer, shape (n, width)."""
+        body = nn.Sequential(*list(self.net.children())[:-1])
+        with evaluating(self.net), full_precision(self.device):
+            return as_float64(torch.cat([body(*inputs) for inputs in self.chunks(input, 8224)]))
+
     def source(
         self,
         input: Any,
@@ -177,4 +184,4 @@ def _through_cohort(outcome: Outcome, scores: np.ndarray) -> Baseline:
     logs = np.linspace(-scores[-1] - 16, -scores[0] + 4, 2000)
     mean = -logsumexp(-relative_risk(logs[:, None] + scores), axis=1, b=1 / len(scores))
     found = np.interp(np.log(cohort.cumulative.clip(1e-300)), np.log(mean), logs)
-    return Baseline(cohort.times, np.exp(found) * (cohort.cumulative > 0))
+    return replace(cohort, cumulative=np.exp(found) * (cohort.cumulative > 0))

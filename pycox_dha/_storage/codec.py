@@ -32,6 +32,7 @@ _RECORDS = {
     "Roles": "_fitter._sample",
     "Settings": "_fitter._fit",
     "Shapes": "_layers.shapes",
+    "Spread": "_maths.spread",
     "TableEncoder": "_data.table",
     "TimeScale": "_maths.time_scale",
     "Trees": "_layers.trees",

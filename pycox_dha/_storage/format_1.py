@@ -23,6 +23,7 @@ def upgrade(kind: str, state: dict[str, Any]) -> dict[str, Any]:
         ranked = not state["delayed_entry"] and parameters["n_causes"] == 1
         model, gamma = as_layers(_neural(state["model"])), parameters["gamma"]
         return state | {"model": model, "records": [], "gamma": gamma, "ranked": ranked}
+    state["spread"] = None
     if "model" in state:
         return state | {"model": _neural(state["model"])}
     return state | {"baseline": record("Baseline", state["baseline"]), "gamma": parameters["gamma"]}

@@ -33,7 +33,7 @@ def upgrade_fitter(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _estimate(state: dict[str, Any]) -> object:
-    curves = state.pop("cumulative"), state.pop("predictive"), None
+    curves = state.pop("cumulative"), state.pop("predictive"), None, None, None
     return record("Estimate", state | {"lazy_curves": curves})
 
 
