@@ -80,7 +80,7 @@ def covered(model: HarmonicCoxFitter, X: pd.DataFrame, rates: np.ndarray, steps:
     ]
 
 
-def coverage(n_cohorts: int = 300) -> None:
+def coverage(n_cohorts: int = 500) -> None:
     print(f"Coverage in % over {n_cohorts} cohorts, by default and then for `unweighted_`:")
     print("risk, in the lowest and highest fifth, conditional risk, restricted mean")
     X = covariates(np.random.default_rng(1), 50).assign(group=np.arange(50) % 2)
@@ -107,7 +107,7 @@ SHAPES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "steps": lambda x: 1.2 * (x[:, 0] > 0.5) - 1.0 * ((x[:, 1] > 0) & (x[:, 2] > 0)),
     "no effect": lambda x: 0 * x[:, 0],
 }
-SIZES = [(500, 8, (32, 32)), (2000, 20, (64,)), (6000, 8, (32, 32))]
+SIZES = [(500, 8, (32, 32)), (600, 200, (32,)), (2000, 20, (64,)), (6000, 8, (32, 32))]
 
 
 def net_cohort(shape: str, n: int, p: int, rng: np.random.Generator) -> tuple:

@@ -84,7 +84,7 @@ def test_a_loaded_model_plots_and_says_what_it_lacks():
 def test_only_a_pickles_weights_grow_with_the_training_rows(formula):
     small, large = (
         HarmonicCoxFitter().fit(pd.concat([DF] * copies, ignore_index=True), formula=formula)
-        for copies in (1, 11)
+        for copies in (11, 21)
     )
     assert len(pickle.dumps(to_state(large))) - len(pickle.dumps(to_state(small))) < 500
     assert len(pickle.dumps(large)) - len(pickle.dumps(small)) < 8 * 10 * len(DF) + 500

@@ -60,7 +60,7 @@ class StepErrors:
         bends = baseline.bend_errors(curves.scores)
         self.others = bends if unknown is None else np.hstack([bends, unknown])
 
-        self.levels = np.append(0, baseline.cumulative)
+        self.levels = np.append(0, baseline.cumulative.clip(max=_LARGEST**0.8))
         self.starts, self.edges = spread.starts, self.levels[spread.starts]
         self.rates = np.column_stack([spread.means @ spread.root, spread.drift])
         growth = self.rates * np.diff(self.edges, append=self.levels[-1])[:, None]

@@ -17,7 +17,12 @@ from pycox_dha._data.checks import check_count
 from pycox_dha._data.outcome import Outcome, Positions
 from pycox_dha._data.table import TableEncoder
 from pycox_dha._estimators._base import Seed, SurvivalEstimator
-from pycox_dha._estimators._cox_errors import feature_spread, unseen_levels
+from pycox_dha._estimators._cox_errors import (
+    case_cohort,
+    feature_spread,
+    net_features,
+    unseen_levels,
+)
 from pycox_dha._maths.breslow import Baseline
 from pycox_dha._maths.spread import Spread
 from pycox_dha._maths.weights import Gamma, HarmonicWeights
@@ -110,9 +115,9 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
             options = {name: getattr(self, name) for name in ("gamma", "eps", "device")}
             model = HarmonicCoxPH(net, distributed=False, random_state=seed, **options)
             model.fit(matrix, outcome, verbose=False, groups=outcome.subjects)
-            baseline = model._objective.baseline
-            log_risks = baseline.log_risk(model._objective.scores(matrix))
-            spread = feature_spread(_features(model, matrix), log_risks, outcome)
+            baseline, (rows, some) = model._objective.baseline, case_cohort(outcome)
+            groups = _features(model, matrix[rows], encoder)
+            spread = feature_spread(groups, model._objective.scores(matrix[rows]), some, baseline)
             return _fitted(model, baseline, spread, model.gamma_)
         return self._linear(matrix, outcome)
 
@@ -130,7 +135,7 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
             HarmonicWeights.strongest(self.gamma, self.eps)
             scores = np.zeros(len(matrix))
             baseline = Baseline.fit(outcome, scores, outcome.weights)
-            spread = feature_spread(matrix[:, varies], scores, outcome).placed(varies)
+            spread = feature_spread([matrix[:, varies]], scores, outcome, baseline).placed(varies)
             return _fitted(coefficients, baseline, spread, 1.0)
         table = pd.DataFrame(matrix if varies.all() else matrix[:, varies], copy=False)
         subjects = outcome.subjects
@@ -164,10 +169,12 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
         def errors(rows: Positions, curves: StepCurves) -> StepErrors:
             own, baseline = matrix[rows], curves.baseline
             unseen = unseen_levels(self.encoder_, own, lambda x: baseline.log_risk(self._scores(x)))
-            features = own if isinstance(self.model_, np.ndarray) else _features(self.model_, own)
-            return StepErrors(curves, spread.within(0, len(baseline.times)), features, 0, unseen)
+            if not isinstance(self.model_, np.ndarray):
+                own = np.hstack(_features(self.model_, own, self.encoder_))
+            return StepErrors(curves, spread.within(0, len(baseline.times)), own, 0, unseen)
 
-        return replace(source, errors=errors)
+        width = len(spread.centre)  # A row's errors take this many values.
+        return replace(source, chunks=lambda size: source.chunks(max(size, width)), errors=errors)
 
     def _model_state(self) -> dict[str, Any]:
         if isinstance(self.model_, np.ndarray):
@@ -196,9 +203,8 @@ def _fitted(model: Any, baseline: Baseline, spread: Spread, gamma: float) -> dic
     return {"model_": model, "baseline_": baseline, "spread_": spread, "gamma_": gamma}
 
 
-def _features(model: Any, matrix: np.ndarray) -> np.ndarray:
-    """Return the columns, which the net clamps and these do not, and its last hidden layer."""
-    return np.hstack([matrix, model._objective.hidden(matrix)])
+def _features(model: Any, matrix: np.ndarray, encoder: TableEncoder) -> list[np.ndarray]:
+    return net_features(matrix, model._objective.hidden(matrix), len(encoder.numeric_))
 
 
 def _deep_net(

@@ -119,7 +119,7 @@ class Estimate:
             ),
             objective=float(scale * (point.objective - events * np.log(scale))),
             reason="as given",
-            spread=_spread(point, scores, meat) if is_ordinary else None,
+            spread=_spread(point, meat) if is_ordinary else None,
         )
 
     def concordance(self) -> float:
@@ -167,9 +167,9 @@ def _curves(
     return sets.accumulate(steps.breslow), steps.cumulative(), link, steps.noise(), bends
 
 
-def _spread(point: Point, scores: np.ndarray, sandwich: Sandwich | None) -> Spread:
+def _spread(point: Point, sandwich: Sandwich | None) -> Spread:
     equation, sample = point.equation, point.equation.sample
-    rows = scores, sample.weights, sample.people
+    rows = equation.X @ point.coef, sample.weights, sample.people
     penalty, offsets = equation.ridge + equation.lasso, equation.stratum_means
     spread = Spread.fit(sample.risk_sets, point.likelihood, *rows, penalty, sandwich, offsets)
     return spread.rescaled(equation.scales)

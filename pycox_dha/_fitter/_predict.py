@@ -1,6 +1,7 @@
 """Predictions for new rows, in their order and with their labels."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from typing import cast
 
@@ -54,6 +55,9 @@ def spread(fit: Fit) -> Spread:
     estimate, ordinary = fit.estimate, cast(Spread, fit.unweighted.spread)
     if estimate.gamma == 1:
         return ordinary
+    # On grouped times the ordinary coefficients and their errors are shrunk, which its link undoes.
+    plain, own = (e.baseline(0).slope(np.zeros(1))[0] for e in (fit.unweighted, estimate))
+    ordinary = replace(ordinary, root=ordinary.root * max(1, plain / max(1, own)))
     return ordinary.reweighted(estimate.params, estimate.variance)
 
 

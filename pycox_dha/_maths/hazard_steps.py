@@ -64,7 +64,7 @@ class HazardSteps:
         """Return the variance of the log of each step of `cumulative`, given the scores, (m,).
 
         It is ``sum(w² i) / sum(w i)²`` over the events, which is 1 / events without weights. An
-        event's information ``i`` is 1, or ``(h / 2 / sinh(h / 2))²`` for a tied one on coarse times.
+        event's information ``i`` is 1, or ``(h / 2 / sinh(h / 2))²`` in a tie on coarse times.
         """
         worth = self._weights.copy()
         if self.is_coarse:

@@ -6,11 +6,11 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy import special
 
-from pycox_dha._maths.hazard_steps import relative_risk
 from pycox_dha._maths.partial_likelihood import PartialLikelihood
 from pycox_dha._maths.risk_sets import RiskSets, group_sums
 
 _LEAST_EVENTS = 5  # in a period, so that its mean is no one's covariates
+_WILD = 100.0  # a log risk past which squares of the baseline might overflow
 _PERIODS, _SANDWICH_PERIODS, _ALL_PERIODS = 48, 8, 4096  # the most in a stratum, and in all
 
 
@@ -80,7 +80,7 @@ class Spread:
         Parameters
         ----------
         scores, weights, people : shape (n,)
-            Each row's log risk, whole case weight and count.
+            Each row's log risk within its stratum, whole case weight and count.
         penalty : shape (p,)
         offsets : shape (n_strata, p), optional
             What was subtracted from the covariates in each stratum.
@@ -107,8 +107,7 @@ class Spread:
         typical = np.average(weights / people, weights=weights * sets.is_event)
         least = max(typical, np.median(np.append(relative.diagonal(), typical))) / 2
         whole = _root(relative + np.outer(bias, bias), least)
-        shared = periods.covariance(sandwich) @ root @ np.linalg.inv(whole).T
-        dependence, drift = periods.excess(sandwich.clusters, shared)
+        shared, dependence, drift = periods.excess(sandwich, root @ np.linalg.inv(whole).T)
         root = root @ whole
         means -= shared @ np.linalg.inv(root) / periods.hazard[:, None]
         units = people.sum() if sandwich.clusters is None else sandwich.clusters.max() + 1
@@ -159,7 +158,8 @@ class _Periods:
         few: bool,
     ) -> None:
         self.sets, self.people, self.events = sets, people, sets.events(weights)
-        self.event_weights, self.risks = weights * sets.is_event, weights * relative_risk(scores)
+        self.event_weights = weights * sets.is_event
+        self.risks = weights * np.exp(scores.clip(-_WILD, _WILD))
         self.at_risk = np.where(self.events > 0, sets.at_risk(self.risks), 1)
         self.steps = self.events / self.at_risk
 
@@ -168,7 +168,9 @@ class _Periods:
         most = np.clip(_ALL_PERIODS // len(totals), 2, _SANDWICH_PERIODS if few else _PERIODS)
         total = np.repeat(totals, lengths)
         later = np.repeat(totals.cumsum(), lengths) - counts.cumsum()
-        later = later.clip(max=total - _LEAST_EVENTS).clip(0)
+        # The first period reaches at least to the first time with an event.
+        first = np.maximum.reduceat(later * (counts > 0), sets.bounds[:-1])
+        later = later.clip(max=np.repeat(first.clip(max=totals - _LEAST_EVENTS), lengths)).clip(0)
         # How many periods, at most, follow each time's.
         self.rank = np.minimum(later / _LEAST_EVENTS, most * np.sqrt(later / total.clip(1)))
         self.rank = self.rank.astype(np.int8)
@@ -183,34 +185,27 @@ class _Periods:
         """Sum `values` (m,), or `matrix` (m, p) times them, in each period."""
         return group_sums(self.of_time, len(self.starts) + 1, values, matrix)[1:]
 
-    def covariance(self, sandwich: Sandwich) -> np.ndarray:
-        """Return that of each period's hazard with the gradient, shape (k, p)."""
-        sets, (pull, _, clusters), share = self.sets, sandwich, 1 / self.people
-        if clusters is not None:
-            share = np.ones(len(clusters))
-            pull = group_sums(clusters, clusters.max() + 1, share, pull)[clusters]
-        period, size = self.of_time[sets.last], len(self.starts) + 1
-        seen = group_sums(period, size, share * self.event_weights / self.at_risk[sets.last], pull)
-        expected = self.total(self.steps / self.at_risk, sets.at_risk(share * self.risks, pull))
-        return seen[1:] - expected
-
     def excess(
-        self, clusters: np.ndarray | None, shared: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Return `Spread.dependence` and `drift`, less the part `shared` with the coefficients.
+        self, sandwich: Sandwich, whitening: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return how each period's hazard varies with the coefficients, (k, p), and without them.
 
+        The first is its covariance with ``gradient @ whitening``. The rest are as in `Spread`.
         A row moves a period's hazard by ``w (dN - r dH) / sum(w r)``, summed over its times.
         """
-        sets, n_strata = self.sets, len(self.sets.bounds) - 1
+        sets, n_strata, (pull, _, clusters) = self.sets, len(self.sets.bounds) - 1, sandwich
         strata = np.repeat(np.arange(n_strata), np.diff(sets.bounds))[sets.last]
         cells, share = np.arange(len(strata)), 1 / self.people
         if clusters is not None:
             keys, cells = np.unique(clusters * n_strata + strata, return_inverse=True)
+            sums = group_sums(clusters, clusters.max() + 1, np.ones(len(clusters)), pull)
+            pull = sums[keys // n_strata]
             strata, share = keys % n_strata, np.ones(len(keys))
         jumps, row_rank = self.event_weights / self.at_risk[sets.last], self.rank[sets.last]
         counted = self.total(sets.events(jumps**2 / self.people))
         dependence, drift = np.ones(len(counted)), np.zeros(len(counted))
-        so_far, pulled = np.zeros(len(strata)), np.zeros((n_strata, shared.shape[1]))
+        shared = np.zeros((len(counted), len(whitening)))
+        so_far, pulled = np.zeros(len(strata)), np.zeros((n_strata, len(whitening)))
         apart, drifted = np.zeros((2, n_strata))
         for rank in np.unique(self.rank[self.starts])[::-1]:
             exposure = sets.while_at_risk((self.rank == rank) * self.steps / self.at_risk)
@@ -221,13 +216,14 @@ class _Periods:
             own, whole = (np.bincount(strata, share * v**2)[at] for v in (moves, so_far))
             own = np.maximum(own, counted[now])
             apart[at] += own
+            shared[now] = group_sums(strata, n_strata, share * moves, pull)[at] @ whitening
             pulled[at] += shared[now]
             whole = np.maximum(whole, apart[at])
             left = (1 - np.vecdot(pulled[at], pulled[at]) / whole).clip(0.1)
             dependence[now] = left * own / counted[now]
             drift[now] = np.sqrt(left * (whole - apart[at])) - drifted[at]
             drifted[at] += drift[now]
-        return dependence, drift / self.hazard
+        return shared, dependence, drift / self.hazard
 
 
 def _root(matrix: np.ndarray, least: float = 0.0) -> np.ndarray:
