@@ -84,10 +84,11 @@ def test_a_loaded_model_plots_and_says_what_it_lacks():
 def test_only_a_pickles_weights_grow_with_the_training_rows(formula):
     small, large = (
         HarmonicCoxFitter().fit(pd.concat([DF] * copies, ignore_index=True), formula=formula)
-        for copies in (11, 21)
+        for copies in (1, 11)
     )
-    assert len(pickle.dumps(to_state(large))) - len(pickle.dumps(to_state(small))) < 500
-    assert len(pickle.dumps(large)) - len(pickle.dumps(small)) < 8 * 10 * len(DF) + 500
+    # More events fill more of the 48 periods that intervals keep.
+    assert len(pickle.dumps(to_state(large))) - len(pickle.dumps(to_state(small))) < 2000
+    assert len(pickle.dumps(large)) - len(pickle.dumps(small)) < 8 * 10 * len(DF) + 2000
     assert pickle.loads(pickle.dumps(large)).harmonic_weights_.equals(large.harmonic_weights_)
 
 
