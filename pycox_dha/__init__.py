@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pycox_dha import datasets, evaluation, inspection, losses, nets, plotting
     from pycox_dha._data.checks import ExtrapolationWarning
+    from pycox_dha._data.landmarks import landmark_table
     from pycox_dha._data.outcome import Target
     from pycox_dha._estimators import DHASurvivalAnalysis, HarmonicCoxSurvivalAnalysis
     from pycox_dha._eval_surv import EvalSurv
@@ -26,6 +27,7 @@ __all__ = [
     "datasets",
     "evaluation",
     "inspection",
+    "landmark_table",
     "load",
     "losses",
     "nets",
@@ -43,6 +45,7 @@ _HOMES = {
     "HarmonicCoxPH": "_pycox.cox_ph",
     "HarmonicCoxSurvivalAnalysis": "_estimators",
     "Target": "_data.outcome",
+    "landmark_table": "_data.landmarks",
     "load": "_storage.files",
     "save": "_storage.files",
 }

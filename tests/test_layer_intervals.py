@@ -1,5 +1,8 @@
 """The layered estimator's intervals, against closed forms and simulations with a known truth."""
 
+import warnings
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,9 +10,9 @@ import simulate
 from adapters import outcome_frame
 from lifelines import KaplanMeierFitter
 
-from pycox_dha import DHASurvivalAnalysis
+from pycox_dha import DHASurvivalAnalysis, load, save
 from pycox_dha._curves.hazards import HazardCurves
-from pycox_dha._curves.query import _log_free
+from pycox_dha._curves.query import log_free
 from pycox_dha._curves.slopes import slopes
 
 TIMES = np.array([1.0, 4, 12])
@@ -50,7 +53,7 @@ def test_slopes_are_the_derivatives(two_causes, cause, start):
     times = np.array([[6.0], [15], [40]])
     step = np.linspace(0.5, 1.5, len(curves.rates))[:, None, None] * np.array([1, -0.6])
     moved = HazardCurves(curves.scale, curves.rates * np.exp(1e-5 * step))
-    change = _log_free(moved, times, start, cause) - _log_free(curves, times, start, cause)
+    change = log_free(moved, times, start, cause) - log_free(curves, times, start, cause)
     derivative = np.einsum("cktn,knc->tn", slopes(curves, times, start, cause), step)
     np.testing.assert_allclose(derivative, change / 1e-5, rtol=0.02, atol=2e-3)
 
@@ -231,3 +234,15 @@ def test_bad_arguments_are_refused(two_causes, options, message):
     x, model = two_causes
     with pytest.raises(ValueError, match=message):
         model.predict_risk_interval(x, TIMES, **options)
+
+
+def test_intervals_survive_saving_and_a_format_1_file_says_to_refit(table, tmp_path):
+    X, model = table
+    save(model, tmp_path / "model.dha")
+    loaded = load(tmp_path / "model.dha")
+    np.testing.assert_array_equal(*(m.predict_risk_interval(X, TIMES) for m in (model, loaded)))
+    save(load(Path(__file__).parent / "format-1" / "dha_estimator.dha"), tmp_path / "old.dha")
+    old = load(tmp_path / "old.dha")
+    rows = np.zeros((2, old.n_features_in_))
+    with pytest.raises(ValueError, match="Fit it again"), warnings.catch_warnings(action="ignore"):
+        old.predict_risk_interval(rows, 1)

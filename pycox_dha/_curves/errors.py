@@ -90,7 +90,9 @@ def risk_interval(
     """
     z = normal_quantile(level)
     factor = np.exp((z * deviation / (hazard + _TINY)).clip(max=100))
-    risk, lower, upper = (-np.expm1(-h) for h in (hazard, hazard / factor, hazard * factor))
+    # With no event yet, `deviation` is the hazard that one would add, and the limit is Poisson's.
+    highest = np.where(hazard > 0, hazard * factor, -np.log((1 - level) / 2) * deviation)
+    risk, lower, upper = (-np.expm1(-h) for h in (hazard, hazard / factor, highest))
     if peers == np.inf:
         return Interval(risk, lower, upper)
     angle, reach = np.arcsin(np.sqrt(risk)), z / 2 / np.sqrt(peers)

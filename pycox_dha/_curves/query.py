@@ -23,6 +23,7 @@ from pycox_dha._data.checks import (
 )
 from pycox_dha._data.outcome import Outcome, Positions
 
+_FAR = 2.0  # times the span of a row's covariates
 _ERROR_NODES = 24  # times at which the error of a restricted mean is taken
 _ERROR_SIZE = 64  # values that a row's error may take for each time, while it is worked out
 
@@ -64,6 +65,8 @@ class Source(Generic[C]):
         Returns the default times.
     errors
         Given a chunk's rows and curves, returns their errors. None if the model has no intervals.
+    span
+        How long a row's covariates usually hold.
     """
 
     chunks: Callable[[int], Iterable[tuple[Positions, C]]]
@@ -71,6 +74,7 @@ class Source(Generic[C]):
     times: Callable[[], np.ndarray]
     n_causes: int = 1
     errors: Callable[[Positions, C], Errors] | None = None
+    span: float = np.inf
 
 
 class Query(Generic[C]):
@@ -143,7 +147,7 @@ class Query(Generic[C]):
         def view(
             curves: C, at: np.ndarray, start: np.ndarray | None, rows: Positions
         ) -> np.ndarray:
-            own, hazard = errors(rows, curves), _log_free(curves, at, start, cause)
+            own, hazard = errors(rows, curves), log_free(curves, at, start, cause)
             deviation = np.sqrt(own.variance(at, start, cause))
             return np.dstack(risk_interval(hazard, deviation, level, own.peers))
 
@@ -199,7 +203,7 @@ class Query(Generic[C]):
             mean, span = _mean_time(curves, end, start, cause), end - begin
             # Nodes are closer early on, where the risk of a frail row does all its rising.
             at = begin + parts**2 * span
-            weights = np.exp(-_log_free(curves, at, start, cause)) * 2 * parts / _ERROR_NODES
+            weights = np.exp(-log_free(curves, at, start, cause)) * 2 * parts / _ERROR_NODES
             variance = errors(rows, curves).variance_over_time(at, weights, start, cause)
             lost = share_interval(1 - mean / (span + (span == 0)), np.sqrt(variance), level)
             lower, upper = span * (1 - lost.upper), span * (1 - lost.lower)
@@ -214,7 +218,9 @@ class Query(Generic[C]):
         at, cause = self.times(times)[:, None], self._cause(cause)
         causes = slice(None) if cause is None else slice(cause - 1, cause)
         values = self._table(
-            at, lambda c, t, *_: c.hazard(t)[..., causes].sum(axis=2) * (t >= c.origin)
+            at,
+            lambda c, t, *_: c.hazard(t)[..., causes].sum(axis=2) * (t >= c.origin),
+            freezes=False,
         )
         if self.paths is None:
             return values.T
@@ -308,10 +314,12 @@ class Query(Generic[C]):
         warns: bool = True,
         depth: int = 1,
         work: int = 1,
+        freezes: bool = True,
     ) -> np.ndarray:
         """Return the `view` of all rows, shape (T, n, ...).
 
-        For each time and row it has `depth` values, and needs room for `work` on the way.
+        For each time and row it has `depth` values, and needs room for `work` on the way. It
+        `freezes` the covariates if it takes them to hold all the way to its times.
         """
         starts = self.after if self.paths is None else self.paths.start
         counts = {times.shape[1], 1 if starts is None else len(starts)} - {1}
@@ -336,6 +344,9 @@ class Query(Generic[C]):
         )
         if warns:
             _warn_if_unobserved(*reaches[0])
+        if warns and freezes and self.paths is None:
+            ahead = times.max() - (reaches[0][1].origin if self.after is None else 0)
+            _warn_if_frozen(ahead, self.source.span)
         return values
 
     def _gather(
@@ -371,7 +382,7 @@ class Query(Generic[C]):
             raise ValueError(f"{what} is not available along a path. Read it from the curves.")
 
 
-def _log_free(
+def log_free(
     curves: Curves, times: np.ndarray, start: np.ndarray | None, cause: int | None
 ) -> np.ndarray:
     """Return ``-log(1 - risk)``, shape (T, n). Only `HazardCurves` have several causes."""
@@ -395,5 +406,16 @@ def _warn_if_unobserved(latest: float, curves: Curves) -> None:
         warn(
             f"Time {latest:g} is before the first training entry, {curves.origin:g}, so the "
             "hazard is taken as 0. Times count from the origin, or from conditional_after.",
+            ExtrapolationWarning,
+        )
+
+
+def _warn_if_frozen(ahead: float, span: float) -> None:
+    if ahead > _FAR * span:
+        warn(
+            f"This looks {ahead:g} ahead with the covariates frozen, but in the training rows they "
+            f"changed about every {span:.3g}. That is no forecast, and often understates the risk. "
+            "To forecast, fit a model to `pycox_dha.landmark_table`. To ask about one path of "
+            "covariates, give it with entry= and groups=.",
             ExtrapolationWarning,
         )

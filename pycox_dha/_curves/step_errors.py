@@ -45,6 +45,8 @@ class StepErrors:
         Further errors of each row's log risk.
     """
 
+    peers = np.inf
+
     def __init__(
         self,
         curves: StepCurves,

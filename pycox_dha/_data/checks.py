@@ -17,7 +17,7 @@ NUMBER_KINDS = ("integer", "floating", "mixed-integer-float", "decimal", "boolea
 
 
 class ExtrapolationWarning(UserWarning):
-    """A prediction was asked for past the longest follow-up in the training data."""
+    """A prediction was asked for further ahead than the training data can speak to."""
 
 
 def warn(message: str, category: type[Warning]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from numbers import Integral
 from typing import Any, Self
 
@@ -16,12 +17,15 @@ from sksurv.functions import StepFunction
 
 from pycox_dha._curves.errors import Interval
 from pycox_dha._curves.query import Query, Source
+from pycox_dha._curves.scope import Scope
 from pycox_dha._data.checks import as_pandas, check_aligned, listed, per_row, warn_if_counts
+from pycox_dha._data.histories import usual_span
 from pycox_dha._data.outcome import Outcome, as_outcome
 from pycox_dha._data.subjects import repeat
 from pycox_dha._data.table import TableEncoder, as_frame, refuse_outcome_columns
 from pycox_dha._maths.concordance import harrell
 
+Unknown = Callable[[], np.ndarray] | None  # gives `TableEncoder.unknown`
 Seed = int | np.random.RandomState | None
 
 
@@ -43,6 +47,7 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
     random_state: Seed
     device: str | None
     encoder_: TableEncoder
+    _scope: Scope
 
     def fit(
         self,
@@ -94,7 +99,11 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
         encoder.named_ = isinstance(as_pandas(X), pd.DataFrame)
         matrix = encoder.transform(frame)
         # Nothing is stored until the fit has succeeded, so a failure leaves an earlier one usable.
-        self.__dict__.update(self._fit_model(matrix, people, encoder), encoder_=encoder)
+        fitted, scope = (
+            self._fit_model(matrix, people, encoder),
+            Scope(usual_span([matrix], people)),
+        )
+        self.__dict__.update(fitted, encoder_=encoder, _scope=scope)
         return self
 
     @property
@@ -252,7 +261,9 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
         return self.encoder_.transform(X, type(self).__name__)
 
     def _query(self, X: Any, *asked: ArrayLike | None) -> Query:
-        return Query(self._source(self._matrix(X)), *asked, covariates=[X])
+        matrix = self._matrix(X)
+        source = self._source(matrix, cache(lambda: self.encoder_.unknown(X, matrix)))
+        return Query(self._scope.applied(source), *asked, covariates=[X])
 
     def _curves(
         self,
@@ -280,7 +291,7 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
         starts = per_row(after, len(matrix), "conditional_after")
         curves = np.empty(len(matrix), object)
         for start, rows in pd.Series(starts).groupby(starts).indices.items():
-            query = Query(self._source(matrix[rows]), start, entry, groups)
+            query = Query(self._scope.applied(self._source(matrix[rows])), start, entry, groups)
             grid = query.times(None)
             curves[rows] = [self._FUNCTION(grid, row) for row in ask(query, grid)]
         return curves
@@ -290,12 +301,13 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
         parameters = self.get_params() | {"device": None}  # `load` chooses the device
         if not isinstance(self.random_state, Integral):
             parameters["random_state"] = None
-        return {"parameters": parameters, "encoder": self.encoder_} | self._model_state()
+        shared = {"parameters": parameters, "encoder": self.encoder_, "scope": self._scope}
+        return shared | self._model_state()
 
     @classmethod
     def _from_file(cls, state: dict[str, Any], device: str | None) -> Self:
         estimator = cls(**state["parameters"] | {"device": device})
-        estimator.encoder_ = state["encoder"]
+        estimator.encoder_, estimator._scope = state["encoder"], state["scope"]
         estimator._set_model_state(state)
         return estimator
 
@@ -317,7 +329,8 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
         """Return the fitted attributes."""
         raise NotImplementedError
 
-    def _source(self, matrix: np.ndarray) -> Source:
+    def _source(self, matrix: np.ndarray, unknown: Unknown = None) -> Source:
+        """Return the curves of the fit, and their errors if the `unknown` cells are given."""
         raise NotImplementedError
 
     def _model_state(self) -> dict[str, Any]:

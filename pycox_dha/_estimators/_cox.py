@@ -16,12 +16,12 @@ from pycox_dha._curves.steps import StepCurves, step_source
 from pycox_dha._data.checks import check_count
 from pycox_dha._data.outcome import Outcome, Positions
 from pycox_dha._data.table import TableEncoder
-from pycox_dha._estimators._base import Seed, SurvivalEstimator
+from pycox_dha._estimators._base import Seed, SurvivalEstimator, Unknown
 from pycox_dha._estimators._cox_errors import (
     case_cohort,
     feature_spread,
     net_features,
-    unseen_levels,
+    unknown_errors,
 )
 from pycox_dha._maths.breslow import Baseline
 from pycox_dha._maths.spread import Spread
@@ -74,7 +74,7 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
 
     model_: Any  # the linear model's coefficients on the encoded columns, or a HarmonicCoxPH
     baseline_: Baseline
-    spread_: Spread | None  # None from a file of format 1
+    _spread: Spread | None  # None from a file of format 1
     gamma_: float
 
     @property
@@ -161,14 +161,16 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
         spread = _predict.spread(fit).placed(varies, estimate.means)
         return _fitted(coefficients, baseline, spread, fitter.gamma_)
 
-    def _source(self, matrix: np.ndarray) -> Source:
+    def _source(self, matrix: np.ndarray, unknown: Unknown = None) -> Source:
         source = step_source(self.baseline_, self._scores(matrix), lambda: self.unique_times_)
-        if (spread := self.spread_) is None:
+        if (spread := self._spread) is None or unknown is None:
             return source
 
         def errors(rows: Positions, curves: StepCurves) -> StepErrors:
             own, baseline = matrix[rows], curves.baseline
-            unseen = unseen_levels(self.encoder_, own, lambda x: baseline.log_risk(self._scores(x)))
+            unseen = unknown_errors(
+                self.encoder_, own, unknown()[rows], lambda x: baseline.log_risk(self._scores(x))
+            )
             if not isinstance(self.model_, np.ndarray):
                 own = np.hstack(_features(self.model_, own, self.encoder_))
             return StepErrors(curves, spread.within(0, len(baseline.times)), own, 0, unseen)
@@ -179,12 +181,12 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
     def _model_state(self) -> dict[str, Any]:
         if isinstance(self.model_, np.ndarray):
             own = {"coefficients": self.model_, "baseline": self.baseline_, "gamma": self.gamma_}
-            return own | {"spread": self.spread_}
+            return own | {"spread": self._spread}
         widths = [layer.out_features for layer in self.model_.net[1:-1:3]]
-        return {"model": self.model_._to_file(), "widths": widths, "spread": self.spread_}
+        return {"model": self.model_._to_file(), "widths": widths, "spread": self._spread}
 
     def _set_model_state(self, state: dict[str, Any]) -> None:
-        self.spread_ = state["spread"]
+        self._spread = state["spread"]
         if "coefficients" in state:
             self.model_, self.baseline_ = state["coefficients"], state["baseline"]
             self.gamma_ = state["gamma"]
@@ -200,7 +202,7 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
 
 
 def _fitted(model: Any, baseline: Baseline, spread: Spread, gamma: float) -> dict[str, Any]:
-    return {"model_": model, "baseline_": baseline, "spread_": spread, "gamma_": gamma}
+    return {"model_": model, "baseline_": baseline, "_spread": spread, "gamma_": gamma}
 
 
 def _features(model: Any, matrix: np.ndarray, encoder: TableEncoder) -> list[np.ndarray]:

@@ -85,24 +85,26 @@ def _prior(likelihood: PartialLikelihood, widths: np.ndarray) -> np.ndarray:
     return prior
 
 
-def unseen_levels(
-    encoder: TableEncoder, matrix: np.ndarray, log_risk: Callable[[np.ndarray], np.ndarray]
+def unknown_errors(
+    encoder: TableEncoder,
+    matrix: np.ndarray,
+    unknown: np.ndarray,
+    log_risk: Callable[[np.ndarray], np.ndarray],
 ) -> np.ndarray:
-    """Return the error in log risk from each category's unseen levels, shape (n, categories).
+    """Return the error in log risk from each `unknown` cell of the table, in that shape.
 
-    Such a level reads as the average, but is one more draw from where the k known ones came:
-    its variance is ``(k + 1) / (k - 1)`` times their mean square.
+    A gap stands for a number one deviation from the median. An unseen level reads as the average,
+    but is one more draw from where the k known ones came: its variance is ``(k + 1) / (k - 1)``
+    times their mean square.
     """
-    errors, end = np.zeros((len(matrix), len(encoder.levels_))), encoder.layout().first_dummy
-    for error, column in zip(errors.T, encoder.levels_, strict=True):
-        known = column["rows"][:-1]
-        dummies = slice(end, end := end + known.shape[1])
-        unseen = ~matrix[:, dummies].any(axis=1)
-        if len(known) > 1 and unseen.any():
-            rows = matrix[unseen]
-            average = log_risk(rows)
-            for level in known:
-                rows[:, dummies] = level
-                error[unseen] += (log_risk(rows) - average) ** 2
-            error *= (len(known) + 1) / (len(known) - 1) / len(known)
-    return np.sqrt(errors)
+    errors, owners = np.zeros(unknown.shape), encoder.layout().owners
+    levels = {column["position"]: column["rows"][:-1] for column in encoder.levels_}
+    for column in np.flatnonzero(unknown.any(axis=0)):
+        rows, known = matrix[unknown[:, column]], levels.get(column, np.array([[-1], [1]]))
+        average, squares = log_risk(rows), []
+        for values in known:
+            rows[:, owners == column] = values
+            squares.append((log_risk(rows) - average) ** 2)
+        factor = (len(known) + 1) / (len(known) - 1) if column in levels else 1
+        errors[unknown[:, column], column] = np.sqrt(factor * np.mean(squares, axis=0))
+    return errors

@@ -13,12 +13,12 @@ from sksurv.functions import StepFunction
 from threadpoolctl import ThreadpoolController
 
 from pycox_dha._curves.hazards import HazardCurves
-from pycox_dha._curves.query import Query, Source
+from pycox_dha._curves.query import Source
 from pycox_dha._data.checks import check_aligned, check_count, listed
 from pycox_dha._data.outcome import Outcome, Positions, as_outcome
 from pycox_dha._data.subjects import arrange
 from pycox_dha._data.table import TableEncoder
-from pycox_dha._estimators._base import Seed, SurvivalEstimator
+from pycox_dha._estimators._base import Seed, SurvivalEstimator, Unknown
 from pycox_dha._layers.errors import LayerErrors, Uncertainty
 from pycox_dha._layers.fitting import LAYERS, Options, fit_layers
 from pycox_dha._layers.model import LayeredHazard
@@ -179,15 +179,15 @@ class DHASurvivalAnalysis(SurvivalEstimator):
     def log_likelihood(self, X: Any, y: object) -> np.ndarray:
         """Return each row's log-likelihood, in the unit of the durations, shape (n,)."""
         check_aligned(X, y)
-        matrix = self._matrix(X)
+        query = self._query(X)
         outcome = as_outcome(
             y,
             n_causes=len(self.model_.baseline),
-            n_rows=len(matrix),
+            n_rows=query.source.n_rows,
             need_events=False,
             intervals=True,
         )
-        return Query(self._source(matrix)).log_likelihood(outcome)
+        return query.log_likelihood(outcome)
 
     def score(self, X: Any, y: object, sample_weight: ArrayLike | None = None) -> float:
         """Return Harrell's concordance, or the mean log-likelihood where that is not valid.
@@ -234,20 +234,15 @@ class DHASurvivalAnalysis(SurvivalEstimator):
         names = "model_", "_uncertainty", "_records", "gamma_", "_ranked"
         return dict(zip(names, (*fitted, ranked), strict=True))
 
-    def _query(self, X: Any, *asked: ArrayLike | None) -> Query:
-        matrix = self._matrix(X)
-        source, shapes, known = self._source(matrix), self.model_.shapes, self._uncertainty
-        if known is not None:
-            unknown = cache(lambda: self.encoder_.unknown(X, matrix))
+    def _source(self, matrix: np.ndarray, unknown: Unknown = None) -> Source:
+        source, shapes, known = self.model_.source(matrix), self.model_.shapes, self._uncertainty
+        if known is None or unknown is None:
+            return source
 
-            def errors(rows: Positions, curves: HazardCurves) -> LayerErrors:
-                return LayerErrors(known, shapes, matrix[rows], unknown()[rows], curves)
+        def errors(rows: Positions, curves: HazardCurves) -> LayerErrors:
+            return LayerErrors(known, shapes, matrix[rows], unknown()[rows], curves)
 
-            source = replace(source, errors=errors)
-        return Query(source, *asked, covariates=[X])
-
-    def _source(self, matrix: np.ndarray) -> Source:
-        return self.model_.source(matrix)
+        return replace(source, errors=errors)
 
     def _model_state(self) -> dict[str, Any]:
         return {
@@ -260,7 +255,7 @@ class DHASurvivalAnalysis(SurvivalEstimator):
 
     def _set_model_state(self, state: dict[str, Any]) -> None:
         self.model_, self._records = state["model"], state["records"]
-        self._uncertainty = state.get("uncertainty")
+        self._uncertainty = state["uncertainty"]
         self.gamma_, self._ranked = state["gamma"], state["ranked"]
 
 

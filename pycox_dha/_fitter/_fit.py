@@ -1,7 +1,7 @@
 """One fit from start to end: a DataFrame in, a record of the results out."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime
 from functools import cached_property
 from numbers import Real
@@ -12,7 +12,9 @@ import pandas as pd
 from lifelines.exceptions import StatisticalWarning
 from numpy.typing import ArrayLike
 
+from pycox_dha._curves.scope import Scope
 from pycox_dha._data.checks import as_numbers, check_count, listed, warn, warn_if_counts
+from pycox_dha._data.histories import usual_span
 from pycox_dha._fitter import _newton, _refit
 from pycox_dha._fitter._census import Census, take_census
 from pycox_dha._fitter._design import Design
@@ -72,6 +74,7 @@ class Fit:
     time: str
     weights: pd.Series | None
     census: Census | None = None  # A file of format 1 has none.
+    scope: Scope = field(default_factory=Scope)
 
     @cached_property
     def covariates(self) -> pd.Index:
@@ -104,11 +107,12 @@ class Fit:
             self,
             settings=replace(self.settings, gamma=1),
             estimate=self.unweighted,
+            scope=Scope(self.scope.span),
             weights=None if self.weights is None else (self.weights > 0).astype(float),
         )
 
     def _state(self) -> dict[str, Any]:
-        stored = {field.name: getattr(self, field.name) for field in fields(self)}
+        stored = {each.name: getattr(self, each.name) for each in fields(self)}
         return stored | {"design": self.design.state(), "weights": None}
 
     @classmethod
@@ -164,7 +168,7 @@ def run_fit(
     start = _start(equation, design, initial_point)
 
     plain = _newton.solve_unweighted(equation, start, progress)
-    designed = roles.cluster is not None or roles.weights is not None
+    designed = sample.is_designed
     estimate = unweighted = Estimate.at(plain, progress.rows, sandwich=designed)
     point, reason, widening, coef = None, unweighted.reason, 1.0, plain.coef
 
@@ -195,9 +199,9 @@ def run_fit(
     estimate = replace(estimate, reason=reason)
     by_row = pd.Series(weights, index=df.index, name="harmonic weight")
     labels, census = sample.stratum_labels, take_census(design, sample)
-    return Fit(
-        settings, roles, design, labels, estimate, unweighted, timeline, started, by_row, census
-    )
+    scope = Scope(usual_span([equation.X], replace(sample.outcome, subjects=sample.subjects)))
+    results = estimate, unweighted, timeline, started, by_row, census, scope
+    return Fit(settings, roles, design, labels, *results)
 
 
 def build_equation(sample: Sample, design: Design, settings: Settings) -> Equation:

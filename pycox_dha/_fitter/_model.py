@@ -1,7 +1,7 @@
 """The public fitter."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from pycox_dha._curves.errors import Interval
 from pycox_dha._curves.query import Query
+from pycox_dha._curves.scope import Scope
 from pycox_dha._data.checks import as_times, listed, select_columns
 from pycox_dha._data.outcome import NO_INTERVALS
 from pycox_dha._fitter import (
@@ -414,6 +415,14 @@ class HarmonicCoxFitter(_host.CoxHost):
     ) -> Interval:
         """Return `predict_restricted_mean`, and its lower and upper limits: each of shape (n,)."""
         return self._query(X, conditional_after).restricted_mean_interval(horizon, level, cause)
+
+    @property
+    def _scope(self) -> Scope:
+        return self._fit.scope
+
+    @_scope.setter
+    def _scope(self, scope: Scope) -> None:
+        self._fit = replace(self._fit, scope=scope)
 
     def _query(self, X: object, conditional_after: ArrayLike | None = None) -> Query:
         return _predict.query(self._fit, X, conditional_after)[0]

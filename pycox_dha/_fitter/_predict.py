@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from pycox_dha._curves.query import Query, Source
 from pycox_dha._curves.step_errors import StepErrors
-from pycox_dha._curves.steps import StepCurves, step_chunks
+from pycox_dha._curves.steps import StepCurves, step_chunks, step_source
 from pycox_dha._data.checks import as_pandas, check_prediction_size, listed
 from pycox_dha._data.outcome import Positions
 from pycox_dha._fitter._fit import Fit
@@ -109,18 +109,9 @@ def query(
         own = whole().within(*fit.estimate.bounds[code : code + 2])
         return StepErrors(curves, own, covariates[rows], code)
 
-    asked = Query(
-        Source(
-            chunks,
-            len(df),
-            lambda: fit.default_times,
-            errors=None if fit.unweighted.spread is None else errors,
-        ),
-        conditional_after,
-        entry,
-        groups,
-        covariates=labelled,
-    )
+    known = None if fit.unweighted.spread is None else errors
+    source = fit.scope.applied(Source(chunks, len(df), lambda: fit.default_times, errors=known))
+    asked = Query(source, conditional_after, entry, groups, covariates=labelled)
     return asked, df.index if asked.paths is None else asked.paths.subjects
 
 
@@ -141,6 +132,11 @@ def baseline_table(fit: Fit, name: str) -> pd.DataFrame:
     """Return the mean subject's cumulative hazard at every training time, a column a stratum."""
     times, labels = np.unique(fit.estimate.times), fit.stratum_labels
     check_prediction_size(len(labels), len(times))
-    table = np.column_stack([fit.estimate.baseline(code).at(times) for code in range(len(labels))])
+
+    def of_stratum(code: int) -> np.ndarray:
+        source = step_source(fit.estimate.baseline(code), np.zeros(1), lambda: times)
+        return Query(fit.scope.applied(source)).cumulative_hazard()[0]
+
+    table = np.column_stack([*map(of_stratum, range(len(labels)))])
     columns = pd.Index(labels if fit.roles.strata else [name], tupleize_cols=False)
     return pd.DataFrame(table, index=times, columns=columns)

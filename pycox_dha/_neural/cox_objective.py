@@ -13,6 +13,7 @@ from sklearn.exceptions import NotFittedError
 from torch import Tensor, nn
 
 from pycox_dha._curves.query import Source
+from pycox_dha._curves.scope import Scope
 from pycox_dha._curves.steps import StepCurves, step_source
 from pycox_dha._data.outcome import Outcome, require_events
 from pycox_dha._maths.breslow import Baseline
@@ -135,6 +136,7 @@ class CoxObjective(Objective):
         elif share < 1:
             baseline = Baseline.fit(outcome, share * baseline.log_risk(scores), outcome.weights)
         self.baseline = baseline if share == 1 else replace(baseline, link=link * [[1], [share]])
+        self.scope = Scope(self.scope.span)
 
     @torch.no_grad()
     def scores(self, input: Any, batch_size: int | None = None, eval_: bool = True) -> np.ndarray:
@@ -163,7 +165,8 @@ class CoxObjective(Objective):
     ) -> Source[StepCurves]:
         times = (baseline := baseline or self.baseline).times
         times = times if self.latest is None else times[times <= self.latest]
-        return step_source(baseline, self.scores(input, batch_size, eval_), lambda: times)
+        source = step_source(baseline, self.scores(input, batch_size, eval_), lambda: times)
+        return self.scope.applied(source)
 
     def learned(self) -> dict[str, Any]:
         return super().learned() | {

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from pycox_dha._curves.hazards import HazardCurves
 from pycox_dha._curves.query import Source
+from pycox_dha._curves.scope import Scope
 from pycox_dha._data.outcome import Outcome
 from pycox_dha._maths.time_scale import TimeScale
 from pycox_dha._maths.weights import Gamma
@@ -230,6 +231,7 @@ class HazardObjective(Objective):
         log_risk = self._log_risk(values[is_event], clock[is_event])[:, 0]
         risks = as_float64(log_risk), as_float64(labels.weights[is_event])
         harmonic = self.settle_gamma(inputs, *risks, n_events, final)
+        self.scope = Scope(self.scope.span)
         if self.kind == "linear":  # the paper's model has no such step
             return
         criterion, time = self.unweighted(), self.net_time(clock)
@@ -288,7 +290,10 @@ class HazardObjective(Objective):
                     else:
                         yield rows, _SampledCurves(self, inputs, n_draws)
 
-        return Source(chunks, known_rows(input), lambda: scale.index, self.n_causes)
+        if n_draws is not None and self.scope.recalibrations:
+            raise ValueError("A recalibrated model's curves are exact. Leave out the sampling.")
+        source = Source(chunks, known_rows(input), lambda: scale.index, self.n_causes)
+        return self.scope.applied(source)
 
     @torch.no_grad()
     def rates(self, inputs: Inputs, clock: Tensor) -> np.ndarray:

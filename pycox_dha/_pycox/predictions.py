@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from pycox_dha._curves.query import Query
+from pycox_dha._curves.scope import Scope
 from pycox_dha._torch.inputs import leaves, row_labels, wants_numpy
 
 Values = np.ndarray | Tensor
@@ -111,13 +112,21 @@ class Predictions:
         query = self._query(input, conditional_after, entry, groups, batch_size)
         return self._like(input, query.restricted_mean(horizon, cause), numpy)
 
+    @property
+    def _scope(self) -> Scope:
+        return self._objective.scope
+
+    @_scope.setter
+    def _scope(self, scope: Scope) -> None:
+        self._objective.scope = scope
+
     def _query(
         self,
         input: Any,
-        conditional_after: ArrayLike | None,
-        entry: ArrayLike | None,
-        groups: ArrayLike | None,
-        batch_size: int | None,
+        conditional_after: ArrayLike | None = None,
+        entry: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+        batch_size: int | None = None,
         eval_: bool = True,
     ) -> Query:
         source = self._objective.source(input, batch_size, eval_)

@@ -26,16 +26,21 @@ _RECORDS = {
     "InputSpec": "_torch.inputs",
     "LayeredHazard": "_layers.model",
     "Levels": "_layers.additive",
+    "Normal": "_layers.posterior",
     "Perceptrons": "_layers.perceptrons",
+    "Posterior": "_layers.posterior",
     "Ramps": "_layers.perceptrons",
+    "Recalibration": "_curves.recalibration",
     "Record": "_layers.summary",
     "Roles": "_fitter._sample",
+    "Scope": "_curves.scope",
     "Settings": "_fitter._fit",
     "Shapes": "_layers.shapes",
     "Spread": "_maths.spread",
     "TableEncoder": "_data.table",
     "TimeScale": "_maths.time_scale",
     "Trees": "_layers.trees",
+    "Uncertainty": "_layers.errors",
 }
 
 

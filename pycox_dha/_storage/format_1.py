@@ -19,10 +19,12 @@ def upgrade(kind: str, state: dict[str, Any]) -> dict[str, Any]:
     encoder = state["encoder"] | {"columns_": decode(state["encoder"]["columns_"], {})}
     parameters = {k: tuple(v) if isinstance(v, list) else v for k, v in state["parameters"].items()}
     state = state | {"encoder": record("TableEncoder", encoder), "parameters": parameters}
+    state["scope"] = record("Scope", {})
     if kind == "DHASurvivalAnalysis":
         ranked = not state["delayed_entry"] and parameters["n_causes"] == 1
         model, gamma = as_layers(_neural(state["model"])), parameters["gamma"]
-        return state | {"model": model, "records": [], "gamma": gamma, "ranked": ranked}
+        state |= {"model": model, "uncertainty": None, "records": []}
+        return state | {"gamma": gamma, "ranked": ranked}
     state["spread"] = None
     if "model" in state:
         return state | {"model": _neural(state["model"])}
@@ -38,7 +40,7 @@ def _neural(state: dict[str, Any]) -> dict[str, Any]:
         spec and record("InputSpec", spec),
         state["mean_weight"],
     )
-    learned["gamma"] = None
+    learned["gamma"], learned["scope"] = None, record("Scope", {})
     if state["model"] == "DHA":
         learned["scale"] = learned["time_scale"] and _time_scale(learned["time_scale"])
         own = {"by_time": learned["correction"], "knots": np.empty(0), "slopes": np.ones(1)}

@@ -12,7 +12,9 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from pycox_dha._curves.scope import Scope
 from pycox_dha._data.checks import check_aligned, check_count, warn_if_counts
+from pycox_dha._data.histories import usual_span
 from pycox_dha._data.outcome import Outcome, require_events
 from pycox_dha._data.subjects import arrange, assign_folds, fingerprints, repeat
 from pycox_dha._torch.inputs import Inputs, leaves, take_rows
@@ -57,6 +59,7 @@ def from_memory(
     mine = slice(ranks.rank, None, ranks.size) if shared else slice(None)
     parts = [(inputs, outcome)] if shared else ranks.gather((sample_inputs([inputs]), outcome))
     n_rows = _adapt(objective, parts, ranks)
+    objective.scope = Scope(usual_span([x.detach().numpy() for x in leaves(inputs)], outcome))
     encoded, train = objective.encode(rows), torch.arange(len(outcome))
 
     val: Iterable[Batch] | None = None

@@ -14,6 +14,7 @@ from sklearn.exceptions import NotFittedError
 from torch import Tensor, nn
 
 from pycox_dha._curves.query import Source
+from pycox_dha._curves.scope import Scope
 from pycox_dha._data.checks import check_aligned, check_count
 from pycox_dha._data.outcome import Outcome, Positions, as_outcome
 from pycox_dha._maths.weights import Gamma, HarmonicWeights
@@ -72,7 +73,7 @@ class Objective:
         self.strength = RunningStrength(gamma, criterion.reweighting.eps)
         self._device = torch.device("cpu")
         self.spec: InputSpec | None = None
-        self.mean_weight = 1.0
+        self.mean_weight, self.scope = 1.0, Scope()
         self.split_seed: int | None = None  # kept, so that a later fit validates on the same rows
 
     # What a subclass supplies.
@@ -132,11 +133,13 @@ class Objective:
 
     def learned(self) -> dict[str, Any]:
         """Return all that predictions need besides the weights, for the codec."""
-        return {"spec": self.spec, "mean_weight": self.mean_weight, "gamma": self.reweighting.gamma}
+        own = {"spec": self.spec, "mean_weight": self.mean_weight, "scope": self.scope}
+        return own | {"gamma": self.reweighting.gamma}
 
     def restore(self, learned: dict[str, Any], weights: dict[str, Tensor]) -> None:
         """Undo `learned`, building any added layers that `weights` will fill."""
         self.spec, self.mean_weight = learned["spec"], learned["mean_weight"]
+        self.scope = learned["scope"]
         if self.strength.gamma == "auto" and learned["gamma"] is not None:
             self.criterion.reweighting = HarmonicWeights(learned["gamma"], self.reweighting.eps)
 
