@@ -1,5 +1,7 @@
 """Every neural model on a GPU. These skip without one."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,7 +11,15 @@ from adapters import ADAPTERS
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from pycox_dha import DHA, HarmonicCoxPH, load, save
+from pycox_dha import (
+    DHA,
+    DHASurvivalAnalysis,
+    HarmonicCoxPH,
+    HarmonicCoxSurvivalAnalysis,
+    load,
+    save,
+)
+from pycox_dha.evaluation._recalibration import recalibrate
 from pycox_dha.nets import SequenceEncoder, TwoTowerNet
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -64,3 +74,18 @@ def test_a_loop_that_moves_the_module_takes_the_model_along():
 def test_lengths_are_checked_on_a_gpu():
     with pytest.raises(ValueError, match="lengths must be"):
         SequenceEncoder(1).cuda()(torch.zeros(2, 3, 1).cuda(), torch.tensor([1, -1]).cuda())
+
+
+@pytest.mark.parametrize(
+    "build",
+    [partial(DHASurvivalAnalysis, layers="net"), partial(HarmonicCoxSurvivalAnalysis, (16,))],
+)
+def test_a_gpu_fit_has_intervals_and_can_be_recalibrated(build):
+    model, truth = build(device="cuda", random_state=0).fit(X, TARGET), simulate.rate(ARRAY)
+    for fitted, rate in (
+        (model, truth),
+        (recalibrate(model, X, (TARGET[0] / 2, TARGET[1])), 2 * truth),
+    ):
+        _, lower, upper = fitted.predict_risk_interval(X, 3)
+        risk = -np.expm1(-3 * rate[:, None])
+        assert np.mean((lower < risk) & (risk < upper)) > 0.85
