@@ -1,12 +1,13 @@
 """Check HarmonicCoxFitter's intervals, its convergence, and what it gains at low risk.
 
 Run `python benchmarks/fitter_validity.py [PART ...]`. The parts are coverage, few_events,
-risk_error, coarse_times, convergence and low_risk.
+risk_error, coarse_times, convergence, low_risk and rejections.
 """
 
 import itertools
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 
 import cohorts
 import numpy as np
@@ -234,5 +235,49 @@ def low_risk(n_seeds: int = 10, n: int = 10_000) -> None:
         )
 
 
+def rejections() -> None:
+    """Print how often each test rejects at 5%, and how often the path finds a gain at low risk."""
+
+    def cox(seed: int, n: int, effects: list[float], share: float, flags: bool) -> pd.DataFrame:
+        rng = np.random.default_rng(seed)
+        x = rng.normal(size=(n, len(effects)))
+        if flags:
+            x[:, ::2] = rng.random(x[:, ::2].shape) < 0.25
+        times = rng.exponential(np.exp(-x @ effects))
+        end = np.quantile(times, share)
+        return (
+            pd.DataFrame(x).add_prefix("x").assign(duration=times.clip(0, end), event=times <= end)
+        )
+
+    def two_groups(seed: int) -> pd.DataFrame:
+        rng = np.random.default_rng(seed)
+        z, x1, x2 = rng.random(400) < 0.3, *rng.normal(size=(2, 400))
+        times = rng.exponential(1 / (0.05 * np.exp(4 * z + z * x1 + (1 - z) * x2)))
+        outcome = {"duration": np.minimum(times, 1), "event": times <= 1}
+        return pd.DataFrame({"z": z, "x1": x1, "x2": x2} | outcome)
+
+    mild, strong, ten = [0.5, -0.5, 0.3, 0], [1.5, -1, 1, 0], [0.7, 0.5, -0.5, 0.3] + [0] * 6
+    for name, draw in {
+        "500 events": lambda seed: cox(seed, 1000, mild, 0.5, False),
+        "40 events": lambda seed: cox(seed, 400, mild, 0.1, False),
+        "strong, 300 events": lambda seed: cox(seed, 1000, strong, 0.3, False),
+        "strong, 60 events": lambda seed: cox(seed, 600, strong, 0.1, False),
+        "10 columns": lambda seed: cox(seed, 600, ten, 0.25, True),
+        "other factors at low risk": two_groups,
+    }.items():
+        rejects, gains = [], []
+        for df in map(draw, range(1000, 1300 if draw is two_groups else 2000)):
+            with warnings.catch_warnings(action="ignore"), suppress(ConvergenceError):
+                fitter = HarmonicCoxFitter(gamma=10).fit(df)
+                *each, whole = fitter.reweighting_test(df)["p"] < 0.05
+                changes = fitter.proportional_hazard_test(df)["p"].iloc[-1] < 0.05
+                rejects.append([whole, np.mean(each), changes])
+        for df in map(draw, range(200)):
+            with warnings.catch_warnings(action="ignore"):
+                path = HarmonicCoxFitter().fit(df).gamma_path(df)
+            gains.append((path.loc[path["risk_group"] == "low", "lower"] > 0).any())
+        print(name, np.mean(rejects, axis=0).round(3), np.mean(gains))
+
+
 if __name__ == "__main__":
-    run_parts(coverage, few_events, risk_error, coarse_times, convergence, low_risk)
+    run_parts(coverage, few_events, risk_error, coarse_times, convergence, low_risk, rejections)
