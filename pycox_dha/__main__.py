@@ -23,7 +23,6 @@ PYCOX_SETS = (
 )  # fmt: skip
 MODELS = ("dha", "cox", "harmonic-dha", "harmonic-cox", "deepsurv", "harmonic-deepsurv", "forest")
 _SHOWN = {"uno_c": "C-index (Uno)", "brier": "Brier score", "integrated_brier": "Integrated Brier"}
-_MOST_BOOTSTRAP_ROWS = 20_000
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -188,24 +187,21 @@ def _hold_out(
     train, test = make_splits(X, outcome, subjects, 5, 1, args.seed)[0]
     groups, test_groups = (None, None) if subjects is None else (subjects[train], subjects[test])
     X_test, y_test, y_train = X.iloc[test], outcome.take(test), outcome.take(train)
-    n_bootstrap = 200 if len(test) <= _MOST_BOOTSTRAP_ROWS else 0
     options: dict[str, Any] = {"y_train": y_train, "groups": test_groups, "metrics": list(_SHOWN)}
-    models, scores = {}, {}
+    models = {}
     for name in dict.fromkeys(args.models):
         print(f"Fitting {name} on {len(train):,} rows", flush=True)
         models[name] = fit_model(_build(name, True), X.iloc[train], y_train, groups, args.seed)
-        scores[name] = score(models[name], X_test, y_test, n_bootstrap=n_bootstrap, **options)
-    table = _stacked(scores)
-    cell = "{value:.4f} ({lower:.4f} to {upper:.4f})" if n_bootstrap else "{value:.4f}"
-    print(f"\nScores on {len(test):,} held-out rows" + ", with 95% intervals" * bool(n_bootstrap))
-    _print_scores(table, cell)
+    table = score(models, X_test, y_test, **options)
+    print(f"\nScores on {len(test):,} held-out rows, with 95% intervals")
+    _print_scores(table, "{value:.4f} ({lower:.4f} to {upper:.4f})")
     if not args.output:
         return
     from pycox_dha import plotting
 
-    calibrations = {name: calibration(model, X_test, y_test) for name, model in models.items()}
+    calibrations = calibration(models, X_test, y_test, groups=test_groups)
     table.to_csv(args.output / "scores.csv", index=False)
-    _stacked(calibrations).to_csv(args.output / "calibration.csv", index=False)
+    calibrations.to_csv(args.output / "calibration.csv", index=False)
     _save(plotting.plot_calibration(calibrations), args.output / "calibration.png")
     shown = test[len(test) // 10 :: max(len(test) // 5, 1)][:5]
     few, labels = X.iloc[shown], [f"Row {position}" for position in shown]
@@ -242,10 +238,6 @@ def _cross_validate(
     _save(plotting.plot_risk_groups(by_risk), args.output / "risk-groups.png")
 
 
-def _stacked(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
-    return pd.concat(tables, names=["model"]).reset_index("model")
-
-
 def _print_scores(table: pd.DataFrame, cell: str) -> None:
     """Print a line for each metric and horizon, and a column of `cell` for each model."""
     lines: dict[str, dict[str, str]] = {}
@@ -254,6 +246,8 @@ def _print_scores(table: pd.DataFrame, cell: str) -> None:
         label = f"{_SHOWN[row['metric']]} {word} {row['time']:g}"
         lines.setdefault(label, {})[row["model"]] = cell.format_map(row)
     print(pd.DataFrame.from_dict(lines, orient="index").to_string())
+    if table["excluded"].any():
+        print("Rows that could never be followed to a horizon are left out of its scores.")
     print("A higher C-index and a lower Brier score are better.")
 
 

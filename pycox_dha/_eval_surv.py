@@ -18,13 +18,13 @@ from pycox_dha._maths.concordance import (
     same_time_pairs,
 )
 from pycox_dha._pycox import pycox
-from pycox_dha.evaluation._brier import Loss, losses_at, squared_error
-from pycox_dha.evaluation._censoring import Censoring
 from pycox_dha.evaluation._tables import frame_values, is_one_curve
 
 _METHODS = ("half_ties", "antolini", "adj_antolini")
 _CACHED_VALUES = 2**16
 _LEAST_PROBABILITY = 1e-7  # pycox's floor under the logarithm
+# Takes predicted survival, which it may overwrite, and whether each row survived.
+Loss = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 class EvalSurv(pycox.evaluation.EvalSurv):
@@ -108,8 +108,9 @@ class EvalSurv(pycox.evaluation.EvalSurv):
         The curve is stored once for all subjects. It is exact at every time, so `steps` has no
         effect.
         """
-        _, times, curve = Censoring(Outcome(self.durations, self.events)).weights()
-        times, curve = (np.append(0.0, times), curve) if times[0] > 0 else (times, curve[1:])
+        times, exits = np.unique(np.append(self.durations, 0.0), return_inverse=True)
+        lost, ended = (np.bincount(exits[:-1], w, len(times)) for w in (self.events == 0, None))
+        curve = np.cumprod(1 - lost / np.maximum(lost + len(self.durations) - ended.cumsum(), 1))
         return self.add_censor_est(_shared(curve, times, len(self.durations)))
 
     def __getitem__(self, index: int | slice | list[int] | np.ndarray) -> "EvalSurv":
@@ -155,7 +156,7 @@ class EvalSurv(pycox.evaluation.EvalSurv):
 
     def brier_score(self, time_grid: ArrayLike, max_weight: float = np.inf) -> pd.Series:
         """Return the Brier score at each time, with censoring weights of at most `max_weight`."""
-        return self._weighted(squared_error, time_grid, max_weight).rename("brier_score")
+        return self._weighted(_squared_error, time_grid, max_weight).rename("brier_score")
 
     def nbll(self, time_grid: ArrayLike, max_weight: float = np.inf) -> pd.Series:
         """Return the negative binomial log-likelihood at each time, weighted as `brier_score`."""
@@ -163,7 +164,7 @@ class EvalSurv(pycox.evaluation.EvalSurv):
 
     def brier_score_admin(self, time_grid: ArrayLike) -> pd.Series:
         """Return the Brier score at each time, among those whose follow-up would reach it."""
-        return self._administrative(squared_error, time_grid).rename("brier_score")
+        return self._administrative(_squared_error, time_grid).rename("brier_score")
 
     def nbll_admin(self, time_grid: ArrayLike) -> pd.Series:
         """Return the negative binomial log-likelihood, among the same as `brier_score_admin`."""
@@ -245,10 +246,10 @@ class EvalSurv(pycox.evaluation.EvalSurv):
         size = max(_CACHED_VALUES // len(times), 64)
         for first in range(0, curves.shape[1], size):
             rows = slice(first, first + size)
-            part = Outcome(durations[rows], self.events[rows])
-            losses, alive = losses_at(loss, curves[steps, rows][None], part, times)
+            alive = durations[rows] > times[:, None]
+            losses = loss(np.asarray(curves[steps, rows], float, "C"), alive)
             weights = np.where(alive, *weigh(rows))
-            sums += np.vecdot(losses[0], weights)
+            sums += np.vecdot(losses, weights)
             totals += weights.sum(axis=1)
         return pd.Series(sums / np.where(totals > 0, totals, np.nan), times), totals
 
@@ -256,6 +257,11 @@ class EvalSurv(pycox.evaluation.EvalSurv):
 def _shared(curve: np.ndarray, times: np.ndarray | pd.Index, n_subjects: int) -> pd.DataFrame:
     views = np.broadcast_to(curve[:, None], (len(curve), n_subjects))
     return pd.DataFrame(views, times, copy=False)
+
+
+def _squared_error(survival: np.ndarray, alive: np.ndarray) -> np.ndarray:
+    survival -= alive
+    return np.square(survival, out=survival)
 
 
 def _log_loss(survival: np.ndarray, alive: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from sksurv.metrics import concordance_index_censored
 
 from pycox_dha._data.outcome import as_outcome
-from pycox_dha._maths.concordance import curve_pairs, harrell
+from pycox_dha._maths.concordance import curve_pairs, harrell, pair_sums
 
 
 def outlives(target):
@@ -51,12 +51,32 @@ def test_harrell_refuses(risk, message):
 def test_curve_pairs_equal_a_count_of_every_pair(seed, n_steps, n_values):
     rng = np.random.default_rng(seed)
     target = as_outcome((rng.integers(0, 300, 400) ** 2 // 300, rng.random(400) < 0.6))
-    curves = rng.integers(0, n_values, (n_steps, 3000)) / n_values
+    curves = rng.integers(0, n_values, (n_steps, 400)) / n_values
     steps = (target.durations * n_steps // 300).astype(int)
-    subjects = rng.integers(0, 3000, 400)
-    cases, pairs = curve_pairs(target, curves, steps, subjects)
-    others = curves[steps][:, subjects]
+    cases, pairs = curve_pairs(target, curves, steps)
+    others = curves[steps]
     own, comparable = others.diagonal()[:, None], outlives(target)
     expected = [comparable & (others > own), comparable & (others == own), comparable]
     np.testing.assert_array_equal(pairs, np.sum(expected, axis=2)[:, cases])
     np.testing.assert_array_equal(np.sort(cases), np.flatnonzero(target.events))
+
+
+@settings(max_examples=40, deadline=None)
+@given(
+    st.integers(0, 999), st.sampled_from([1, 7, 200]), st.sampled_from([4, 10**6]), st.booleans()
+)
+def test_pair_sums_equal_a_sum_over_every_pair(seed, n_steps, n_values, delayed):
+    rng = np.random.default_rng(seed)
+    entry = rng.integers(0, 100, 500) * (rng.random(500) < 0.7) * delayed
+    durations = entry + rng.integers(0, 100, 500)
+    events = (rng.random(500) < 0.6) & ((durations > entry) | (entry == 0))
+    target, steps = as_outcome((durations, events, entry)), durations * n_steps // 200
+    survival, factors = rng.integers(0, n_values, (n_steps, 500)), rng.random((n_steps, 500))
+    cases, mass = rng.random(500) * events, rng.integers(0, 3, 500)
+    at_risk = (entry < durations[:, None]) | (entry == 0)
+    weights = outlives(target) * at_risk * np.outer(cases, mass) * factors[steps]
+    others = survival[steps]
+    own = others.diagonal()[:, None]
+    pairs = np.array([weights * (others > own), weights * (others == own), weights])
+    sums = pair_sums(target, cases, mass, survival, steps, factors)
+    np.testing.assert_allclose(sums, [pairs.sum(axis=2), pairs.sum(axis=1)], atol=1e-9)

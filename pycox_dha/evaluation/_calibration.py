@@ -1,88 +1,122 @@
 """Predicted against observed risk at a horizon."""
 
+from collections.abc import Hashable, Iterator, Mapping
+
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
 from pycox_dha._data.checks import as_times, check_count, check_level
-from pycox_dha.evaluation._hosts import Model, Rows, check_same_rows
-from pycox_dha.evaluation._marginal import observed_risk
-from pycox_dha.evaluation._plan import likelihood_only, scored_outcome
-from pycox_dha.evaluation._predictions import Predictions, check_causes
+from pycox_dha.evaluation._cohort import Sample
+from pycox_dha.evaluation._hosts import Model, Rows
+from pycox_dha.evaluation._intervals import observed_interval, reach
+from pycox_dha.evaluation._plan import event_times
+from pycox_dha.evaluation._results import Record, as_table
+from pycox_dha.evaluation._smooth import Curve, inverse_cloglog
+from pycox_dha.evaluation._validation import CensoringChoice, prepare
+
+_CURVE_POINTS = 50
+_TAIL = 0.005  # of the rows at either end, over which the curve is not drawn
 
 
 def calibration(
-    model: Model,
+    model: Model | Mapping[Hashable, Model],
     X: Rows,
     y: object,
     times: ArrayLike | None = None,
     *,
     n_groups: int = 10,
+    smooth: bool = False,
+    censoring: CensoringChoice = "auto",
+    conditional_after: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
     level: float = 0.95,
 ) -> pd.DataFrame:
-    """Compare predicted with observed risk, within quantile groups of the predicted risk.
+    """Compare predicted with observed risk, in groups of the predicted risk or along a curve.
 
-    Observed risk is 1 minus Kaplan-Meier, or with competing risks each cause's Aalen-Johansen
-    incidence.
+    A group's observed risk is 1 minus Kaplan-Meier, or with competing risks each cause's
+    Aalen-Johansen incidence, under the censoring weights.
 
     Parameters
     ----------
-    model, X, y
-        As in `score`. Delayed entry and start-stop rows are refused.
+    model, X, y, censoring, conditional_after, groups
+        As in `score`. Start-stop rows and intervals are refused.
     times : optional
         One or more horizons. The default is the median event time in `y`.
     n_groups
-        The number of groups. Equal predictions stay together, so there may be fewer.
+        The number of groups, of equal size. Equal predictions stay together, so there may be fewer.
+    smooth
+        Whether to give, in place of the groups, the smooth curve behind ``ici`` at the middles of
+        50 equal bins. Their ``n`` is a histogram of the risks. The outermost 0.5% of rows on either
+        side are counted in the end bins.
     level
         The confidence level of the observed risk's interval.
 
     Returns
     -------
     DataFrame
-        Columns ``cause`` (with competing risks), ``time``, ``risk_group``, ``n``, ``predicted``,
-        ``observed``, ``lower`` and ``upper``. The last three are NaN for a group whose follow-up
+        Columns ``model`` (for a dict), ``cause`` (with competing risks), ``time``, ``risk_group``
+        (unless `smooth`), ``n``, ``predicted``, ``observed``, ``lower``, ``upper``, ``events``,
+        ``at_risk`` and ``excluded``. The last is of all rows. Observed risk is NaN where follow-up
         ends before the horizon.
     """
     check_count(n_groups, "n_groups")
     check_level(level)
-    check_same_rows(X, y)
     times = None if times is None else as_times(times)
-    source = Predictions(model, X, y, times)
-    outcome = scored_outcome(y, source.n_rows)
-    if special := likelihood_only(outcome):
-        raise ValueError(
-            f"Calibration is not valid with {special}. Use `score`, which "
-            "gives the held-out log-likelihood."
+    options = {"censoring": censoring, "groups": groups, "conditional_after": conditional_after}
+    rows, sources = prepare(model, X, y, times, **options)
+    times = np.median(event_times(rows.outcome), keepdims=True) if times is None else times
+    records = [
+        {"model": name, "cause": sample.cause, "time": sample.time} | record
+        for name, source in sources.items()
+        for sample, risk in rows.risks(source, times)
+        for record in (
+            _curve(sample, risk, level) if smooth else _groups(sample, risk, n_groups, level)
         )
-    times = np.unique(np.median(outcome.durations[outcome.events > 0]) if times is None else times)
-    if times[-1] > outcome.durations.max():
-        raise ValueError(
-            f"times reaches {times[-1]:g}, but follow-up in y ends at {outcome.durations.max():g}. "
-            "Give earlier times."
-        )
-    risks, n_causes = 1 - source.at(times).astype(float), int(outcome.events.max())
-    check_causes(len(risks), n_causes)
-    records = []
-    for cause, column in np.ndindex(n_causes, len(times)):
-        risk, time = risks[cause, column], times[column]
-        for label, rows in quantile_groups(risk, n_groups).items():
-            observed = observed_risk(outcome.take(rows), cause + 1, time, level)
-            records.append((cause + 1, time, label, len(rows), risk[rows].mean(), *observed))
-    columns = ["cause", "time", "risk_group", "n", "predicted", "observed", "lower", "upper"]
-    return pd.DataFrame(records, columns=columns).iloc[:, int(n_causes == 1) :]
+    ]
+    return as_table(records, rows.n_causes, rows.note)
 
 
-def quantile_groups(risk: np.ndarray, n_groups: int) -> dict[str, np.ndarray]:
-    """Return the rows of each group, lowest risk first, under labels such as ``"0-10%"``.
+def quantile_groups(risk: np.ndarray, n_groups: int, mass: np.ndarray) -> dict[str, np.ndarray]:
+    """Flag the rows of each group of equal `mass`, lowest risk first, under labels like "0-10%".
 
     Equal risks share a group, so that the order of the rows never matters.
     """
-    _, levels, counts = np.unique(risk, return_inverse=True, return_counts=True)
-    middles = 2 * counts.cumsum() - counts
-    codes = (middles * n_groups // (2 * len(risk)))[levels]
+    levels = np.unique(risk, return_inverse=True)[1]
+    totals = np.bincount(levels, mass)
+    codes = ((2 * totals.cumsum() - totals) * n_groups // (2 * totals.sum()))[levels]
     return {
-        f"{100 * code / n_groups:.3g}-{100 * (code + 1) / n_groups:.3g}%": np.flatnonzero(
-            codes == code
-        )
-        for code in np.unique(codes)
+        f"{100 * code / n_groups:.3g}-{100 * (code + 1) / n_groups:.3g}%": codes == code
+        for code in np.unique(codes[mass > 0])
     }
+
+
+def _groups(sample: Sample, risk: np.ndarray, n_groups: int, level: float) -> Iterator[Record]:
+    for label, rows in quantile_groups(risk, n_groups, sample.mass).items():
+        group = sample.within(rows)
+        predicted = group.population @ risk / group.population.sum() if group.is_known else None
+        predicted = np.average(risk, weights=group.mass) if predicted is None else predicted
+        observed = min(group.observed.value, 1), *observed_interval(group, level)
+        yield {"risk_group": label} | _record(predicted, observed, *group.counts)
+
+
+def _curve(sample: Sample, risk: np.ndarray, level: float) -> Iterator[Record]:
+    low, high = np.quantile(risk[sample.mass > 0], [_TAIL, 1 - _TAIL])
+    edges = np.linspace(low, high, 1 + (_CURVE_POINTS if high - low > 1e-9 else 1))
+    middles, bins = (edges[:-1] + edges[1:]) / 2, np.searchsorted(edges[1:-1], risk, "right")
+    band = np.full((len(middles), 3), np.nan)
+    if sample.support:
+        curve = Curve(sample, risk, bends=True)
+        basis = curve.basis(middles)
+        by_unit = [np.bincount(sample.study.units, curve.influence(d)) for d in np.eye(len(basis))]
+        errors = np.sqrt(np.sum(basis * (np.inner(by_unit, by_unit) @ basis), axis=0).clip(0))
+        distances = np.outer(errors * reach(sample, level), [0, -1, 1])
+        distances[:, 0] = 0
+        band = inverse_cloglog((curve.coefficients @ basis)[:, None] + distances)
+    for i, middle in enumerate(middles):
+        yield _record(middle, tuple(band[i]), *sample.count(bins == i))
+
+
+def _record(predicted: float, observed: tuple[float, ...], n: int, *counts: float) -> Record:
+    names = "n", "predicted", "observed", "lower", "upper", "events", "at_risk", "excluded"
+    return dict(zip(names, (n, predicted, *observed, *counts), strict=True))

@@ -1,58 +1,213 @@
-"""Weights that let the rows which stay under observation stand for those that were censored."""
+"""Models of each row's chance of being under observation."""
 
-from typing import NamedTuple
+import warnings
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
+import pandas as pd
+from scipy.special import logsumexp
 
+from pycox_dha._data.checks import ExtrapolationWarning, listed
 from pycox_dha._data.outcome import Outcome
+from pycox_dha._maths.risk_sets import RiskSets
+from pycox_dha.evaluation._predictions import Predictions
+from pycox_dha.evaluation._predictors import Predictors
+
+_KNOTS = 40
+_LEAST_LOG = -50.0
+_LEAST_EXITS = 10  # from which to look for their predictors
+_LEAST_SHORTFALL = 0.005  # of the rows, from which those that nobody stands for are left out
 
 
-class Weights(NamedTuple):
-    """Inverse chances of being uncensored, G.
+class Clock:
+    """Counts the entries and censorings before a time, and sets knots along that count.
 
     Attributes
     ----------
-    events : shape (n,)
-        ``1 / G(T-)`` for a row with an event at T, and 0 for a censored row.
-    breaks : shape (m,)
-        The times at which G can fall.
-    uncensored : shape (m + 1,)
-        G before the first of `breaks`, and then from each on.
+    changes : shape (m,)
+        The distinct times of entry or censoring. Level j lies just after the first j of them.
+    shares : shape (m + 1,)
+        The share of all entries and censorings that precede each level.
+    knots : shape (K,)
+        Levels, closer at both ends, and on both sides of any time that many rows share.
     """
 
-    events: np.ndarray
-    breaks: np.ndarray
-    uncensored: np.ndarray
+    def __init__(self, times: np.ndarray) -> None:
+        self.changes, counts = np.unique(times, return_counts=True)
+        self.shares = np.append(0, counts.cumsum()) / max(len(times), 1)
+        spaced = np.searchsorted(self.shares, np.sin(np.linspace(0, np.pi / 2, _KNOTS)) ** 2)
+        crowded = np.flatnonzero(counts * _KNOTS >= len(times))
+        few = np.arange(len(self.shares) * (len(counts) < _KNOTS))
+        self.knots = np.unique(
+            np.concatenate([spaced, crowded, crowded + 1, few]).clip(max=len(counts))
+        )
 
-    def outliving(self, times: np.ndarray) -> np.ndarray:
-        """Return ``1 / G(t)``, or NaN where the last rows were censored and none can stand in."""
-        chance = self.uncensored[np.searchsorted(self.breaks, times, "right")]
-        return 1 / np.where(chance > 0, chance, np.nan)
+    def position(self, times: np.ndarray | float) -> np.ndarray:
+        """Return where the moment just before each time lies among the knots, from 0 to K - 1."""
+        shares = self.shares[np.searchsorted(self.changes, times)]
+        return np.interp(shares, self.shares[self.knots], np.arange(len(self.knots)))
+
+    def nearest(self, times: np.ndarray) -> np.ndarray:
+        """Return the knot that is nearest to the moment just before each time."""
+        return np.rint(self.position(times)).astype(int)
 
 
+@dataclass(frozen=True, eq=False)
 class Censoring:
-    """The Kaplan-Meier estimate of censoring, in an outcome or in any selection of its rows.
+    """What a censoring model supplies. The default is Kaplan-Meier's: all rows are alike.
 
-    With c(s) rows censored at time s and r(s) rows that outlast it,
+    Only the ratios between rows matter, since `Cohort` estimates what they have in common.
 
-        G(t) = prod over s <= t of (1 - c(s) / (c(s) + r(s))).
-
-    An event that ties with a censoring came first, or it would not have been seen. So it is not
-    at risk of that censoring, and was seen with the chance G(T-). At every time the weights then
-    sum to the number of rows, and those of the events so far give Kaplan-Meier's risk.
+    Attributes
+    ----------
+    observed, uncensored : shape (K, n), or None
+        At each knot, the log chance of being under observation, and of not yet being censored.
+        They differ only with delayed entry.
+    ends : shape (n,), or None
+        Each row's known end of follow-up.
+    note
+        What the weights are, in words.
     """
 
-    def __init__(self, outcome: Outcome) -> None:
-        self._breaks, self._steps = np.unique(outcome.durations, return_inverse=True)
-        self._is_event = outcome.events > 0
-        self._exits = 2 * self._steps + self._is_event
+    clock: Clock = field(default_factory=lambda: Clock(np.empty(0)))
+    observed: np.ndarray | None = None
+    uncensored: np.ndarray | None = None
+    ends: np.ndarray | None = None
+    note: str = "Kaplan-Meier"
 
-    def weights(self, copies: np.ndarray | None = None) -> Weights:
-        """Estimate censoring from all rows, or from so many `copies` of each, shape (n,)."""
-        lost, events = np.bincount(self._exits, copies, 2 * len(self._breaks)).reshape(-1, 2).T
-        gone = (lost + events).cumsum()
-        uncensored = np.ones(len(lost) + 1)
-        np.cumprod(1 - lost / np.maximum(lost + gone[-1] - gone, 1), out=uncensored[1:])
-        # Only a row that is left out can lie where G is 0.
-        before = np.maximum(uncensored[self._steps], 1e-100)
-        return Weights(self._is_event / before, self._breaks, uncensored)
+    def take(self, rows: np.ndarray) -> Self:
+        """Return the model of these rows."""
+        arrays: dict[str, Any] = {
+            k: v[..., rows] for k, v in vars(self).items() if isinstance(v, np.ndarray)
+        }
+        return replace(self, **arrays)
+
+    def relative(self, time: float | None = None) -> np.ndarray:
+        """Return the mean chance of being observed over each row's own, at most sqrt(n) / 2.
+
+        The shape is (n,) just before one `time`, and by default (K, n). For Kaplan-Meier n is 1.
+        """
+        if self.observed is None:
+            return np.ones((1, 1) if time is None else 1)
+        logs = self.observed if time is None else self._before(self.observed, time)
+        chances = np.exp(logs, dtype=float)
+        np.divide(chances.mean(axis=-1, keepdims=True), chances, out=chances)
+        return np.minimum(chances, _most_weight(logs.shape[-1]), out=chances)
+
+    def followable(self, outcome: Outcome, time: float) -> np.ndarray:
+        """Flag the rows that could have been followed to `time`, shape (n,).
+
+        The doubtful rows are those less likely to last than every row that did. In any set of
+        rows, the inverse chances of the known outcomes should add up to its size. The doubtful are
+        left out if theirs fall short by three standard errors.
+        """
+        kept = np.ones(len(outcome), bool) if self.ends is None else self.ends >= time
+        if self.uncensored is None:
+            return kept
+        chances = np.exp(self._before(self.uncensored, time), dtype=float)
+        floor, entry = chances.mean() / _most_weight(len(outcome)), outcome.entry_or_zero
+        is_case = (outcome.events > 0) & (outcome.durations <= time)
+        lasted = kept & (outcome.durations >= time) & (entry < time) & ~is_case & (chances > floor)
+        doubtful = kept & (chances < chances[lasted].min(initial=1) * (1 - 1e-6))
+        rows = np.flatnonzero(doubtful & (entry < time))
+        first, last = (
+            self.uncensored[self.clock.nearest(t[rows]), rows]
+            for t in (np.where(entry > 0, entry * (1 + 1e-15), 0), outcome.durations)
+        )
+        known = is_case[rows] * np.minimum(np.exp(first - last, dtype=float), 1 / floor)
+        gaps = outcome.weights_or_one[rows] * (1 - known)
+        least = max(3 * np.sqrt(gaps @ gaps), _LEAST_SHORTFALL * outcome.weights_or_one.sum())
+        return kept & ~doubtful if lasted.any() and gaps.sum() > least else kept
+
+    def _before(self, logs: np.ndarray, time: float) -> np.ndarray:
+        position = float(self.clock.position(time))
+        low, high = logs[int(position)], logs[int(np.ceil(position))]
+        return low + position % 1 * (high - low)
+
+
+def by_covariates(
+    outcome: Outcome, predictors: Predictors, units: np.ndarray, ends: np.ndarray | None = None
+) -> Censoring:
+    """Fit the additive layer to the censoring, and to the entries, that covariates predict.
+
+    With G the chance of being uncensored and H that of having entered, from the hazard of entry in
+    reversed time, a row is under observation with the chance
+
+        K(t | x) = H(t | x) G(t | x) / integral of G(s | x) dH(s | x).
+
+    Both are fitted on the `Clock`, where an event leaves before a censoring at its own time.
+    Censoring at a row's known end, of `ends`, is no matter of chance.
+    """
+    lost = _lost(outcome) & (True if ends is None else outcome.durations < ends)
+    entry = outcome.entry_or_zero
+    clock = Clock(np.append(outcome.durations[lost], entry[entry > 0]))
+    shares, knots = clock.shares, clock.shares[clock.knots]
+    first = np.searchsorted(clock.changes, entry, "right") * (entry > 0)
+    last = np.maximum(np.searchsorted(clock.changes, outcome.durations), first)
+    late = shares[first] if first.any() else None
+    leaving = Outcome(shares[last + lost], lost * 1, late, outcome.weights)
+    uncensored, names = _log_survival(leaving, knots, predictors, units)
+    observed = uncensored
+    if late is not None:
+        back = 1 - shares[(first - 1).clip(0)], (first > 0) * 1, 1 - shares[last], outcome.weights
+        entered, others = _log_survival(Outcome(*back), 1 - knots, predictors, units)
+        names = list(dict.fromkeys(names + others))
+        arrivals = np.diff(np.exp(entered), axis=0, prepend=0).clip(1e-30)
+        midway = (uncensored + np.vstack([uncensored[:1], uncensored[:-1]])) / 2
+        observed = entered + uncensored - logsumexp(midway + np.log(arrivals), axis=0)
+    known = "" if ends is None else ", among rows whose follow-up reaches the horizon"
+    if not names:
+        return Censoring(ends=ends, note=Censoring.note + known)
+    observed = np.maximum(observed, _LEAST_LOG) if late is not None else observed
+    uncensored = np.broadcast_to(uncensored, observed.shape)
+    note = f"An additive model of {listed(names)}{known}"
+    return Censoring(clock, observed, uncensored, ends, note)
+
+
+def by_model(outcome: Outcome, source: Predictions) -> Censoring:
+    """Read each row's chance of being uncensored from the survival curves of `source`."""
+    clock = Clock(outcome.durations[_lost(outcome)])
+    logs = np.zeros((len(clock.knots), len(outcome)), np.float32)
+    if len(clock.changes):
+        with warnings.catch_warnings(action="ignore", category=ExtrapolationWarning):
+            curves = source.at(clock.changes[clock.knots[1:] - 1])
+        if len(curves) > 1:
+            raise ValueError("censoring has several causes. Its one event is being censored.")
+        logs[1:] = np.log(curves[0].clip(np.exp(_LEAST_LOG), 1))
+    return Censoring(clock, logs, logs, note="The model given as `censoring`")
+
+
+def _lost(outcome: Outcome) -> np.ndarray:
+    """Flag the censored rows. Those at the very end leave nobody to stand for them."""
+    times = outcome.durations
+    is_seen = (times > outcome.entry_or_zero) | (outcome.entry_or_zero == 0)
+    return (outcome.events == 0) & (times < times.max()) & is_seen
+
+
+def _most_weight(n_rows: int) -> float:
+    """Return a cap that grows with the rows, so that its bias vanishes and no row takes over."""
+    return max(np.sqrt(n_rows) / 2, 2)
+
+
+def _log_survival(
+    process: Outcome, times: np.ndarray, predictors: Predictors, units: np.ndarray
+) -> tuple[np.ndarray, list[Hashable]]:
+    """Return shape (times, n) and the columns behind it, or (times, 1) and none."""
+    weights = process.weights_or_one
+    enough = np.count_nonzero(process.events * weights) >= _LEAST_EXITS
+    columns = predictors.of(process, units) if enough else {}
+    if not columns:
+        sets = RiskSets(process)
+        staying = 1 - sets.events(weights) / sets.at_risk(weights).clip(1e-300)
+        logs = np.append(0, np.log(staying.clip(1e-6)).cumsum())
+        return logs[np.searchsorted(sets.times, times, "right"), None], []
+    from pycox_dha._estimators import DHASurvivalAnalysis
+
+    x = pd.DataFrame(np.hstack(list(columns.values())))
+    groups = units if process.entry is None else np.arange(len(units))  # copies would overlap
+    model = DHASurvivalAnalysis(layers="additive", random_state=0).fit(x, process, groups=groups)
+    with warnings.catch_warnings(action="ignore", category=ExtrapolationWarning):
+        hazards = model.predict_cumulative_hazard_function(x, times, return_array=True)
+    return np.maximum(-hazards.T, _LEAST_LOG, dtype=np.float32, order="C"), list(columns)

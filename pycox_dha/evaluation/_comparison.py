@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,15 +12,17 @@ from sklearn.utils.parallel import Parallel, delayed
 from tqdm import tqdm
 
 from pycox_dha._data.checks import as_pandas, check_count, listed
-from pycox_dha._data.outcome import Outcome, subject_codes
+from pycox_dha._data.outcome import Outcome, as_outcome
 from pycox_dha._data.table import refuse_outcome_columns
 from pycox_dha.evaluation._calibration import quantile_groups
 from pycox_dha.evaluation._fitting import boosted_risk, check_model, fit_model
 from pycox_dha.evaluation._folds import Folds, Split, make_splits
-from pycox_dha.evaluation._hosts import Model, Rows, check_same_rows, count_rows, take_rows
-from pycox_dha.evaluation._metrics import Score, Scorer, score_table
-from pycox_dha.evaluation._plan import Plan, make_plan, scored_outcome
+from pycox_dha.evaluation._forecast import Forecast, Key, Samples
+from pycox_dha.evaluation._hosts import Model, Rows, count_rows, take_rows
+from pycox_dha.evaluation._plan import Plan, make_plan
 from pycox_dha.evaluation._predictions import Predictions
+from pycox_dha.evaluation._results import Record, as_table
+from pycox_dha.evaluation._validation import CensoringChoice, Validation
 
 
 def compare(
@@ -31,6 +33,8 @@ def compare(
     times: ArrayLike | None = None,
     grid: ArrayLike | None = None,
     metrics: str | Sequence[str] | None = None,
+    censoring: CensoringChoice = "auto",
+    conditional_after: ArrayLike | None = None,
     groups: ArrayLike | None = None,
     cv: Folds = 5,
     n_repeats: int = 2,
@@ -52,12 +56,18 @@ def compare(
           all do if it has a `formula` or a `penalizer` for each column);
         - a function ``fit(x, target)`` that trains and returns a pycox-style model. It gets the
           rows so encoded, as float32, and `groups` too if it has that parameter.
+
+        Under competing risks a model of one event, such as a Cox model, is fitted for each cause,
+        and the hazards are combined into incidences.
     X : n rows
         Raw covariates: a pandas, polars or pyarrow table, or an array.
     y : n rows
         The outcome, as in `score`.
     times, grid, metrics
         As in `score`. The default horizons come from all of `y`, so every fold shares them.
+    censoring, conditional_after
+        As in `score`. How censoring depends on covariates is learnt once from all rows, and its
+        course over time in each test fold. Models are trained on all of their rows' follow-up.
     groups : shape (n,), optional
         The subject of each row. A subject's rows stay in one fold.
     cv
@@ -76,10 +86,12 @@ def compare(
     -------
     DataFrame
         Columns ``model``, ``fold``, ``metric``, ``cause`` (with competing risks), ``time``,
-        ``value``, ``n_train`` and ``n_test``. Three more metrics give each fold's cost:
-        ``fit_seconds``, ``predict_seconds``, and the processor time of both, ``cpu_seconds``.
+        ``value``, ``n_train``, ``n_test``, and as in `score` ``n``, ``events``, ``at_risk`` and
+        ``excluded``. Three more metrics give each fold's cost: ``fit_seconds``,
+        ``predict_seconds``, and the processor time of both, ``cpu_seconds``.
     """
-    study = _prepare(models, X, y, groups, cv, n_repeats, random_state, metrics, times, grid)
+    options = {"censoring": censoring, "groups": groups, "conditional_after": conditional_after}
+    study = _prepare(models, X, y, cv, n_repeats, random_state, metrics, times, grid, options)
     jobs = [(fold, name) for fold in range(len(study.splits)) for name in models]
     return _run(_score_fold, study, jobs, n_jobs, verbose, "fit")
 
@@ -92,6 +104,8 @@ def compare_risk_groups(
     group_by: Hashable | None = None,
     n_groups: int = 10,
     times: ArrayLike | None = None,
+    censoring: CensoringChoice = "auto",
+    conditional_after: ArrayLike | None = None,
     groups: ArrayLike | None = None,
     cv: Folds = 5,
     n_repeats: int = 2,
@@ -106,12 +120,14 @@ def compare_risk_groups(
 
     Parameters
     ----------
-    models, X, y, times, groups, cv, n_repeats, n_jobs, verbose, random_state
-        As in `compare`, for right-censored rows with one cause.
+    models, X, y, times, censoring, conditional_after, groups, cv, n_repeats, n_jobs, verbose
+        As in `compare`. Start-stop rows and intervals are refused.
+    random_state
+        As in `compare`.
     group_by
         By default, boosted trees fitted on each fold's training rows set the groups. The name of
-        one of `models` uses that model's risk at the middle horizon. This handicaps it: within
-        its own groups a model has used up most of its ranking, and its rivals have not.
+        one of `models` uses that model's risk of any event at the middle horizon. This handicaps
+        it: within its own groups a model has used up most of its ranking, and its rivals have not.
     n_groups
         The number of groups, of equal size apart from ties.
 
@@ -120,45 +136,55 @@ def compare_risk_groups(
     DataFrame
         As from `compare`, for the metrics ``c_index``, ``brier`` and ``integrated_brier``, with
         a column ``risk_group`` that runs ``"0-10%"``, ``"10-20%"`` and so on, then ``"all"``.
+        With competing risks ``uno_c`` takes the place of ``c_index``.
     """
     check_count(n_groups, "n_groups")
-    metrics = ("c_index", "brier", "integrated_brier")
-    study = _prepare(models, X, y, groups, cv, n_repeats, random_state, metrics, times, None)
+    has_causes = as_outcome(y, n_causes=None, intervals=True).events.max() > 1
+    metrics = ("uno_c" if has_causes else "c_index", "brier", "integrated_brier")
+    options = {"censoring": censoring, "groups": groups, "conditional_after": conditional_after}
+    study = _prepare(models, X, y, cv, n_repeats, random_state, metrics, times, None, options)
     if group_by is not None and group_by not in models:
         raise ValueError(f"group_by must be None or one of {listed(models)}, not {group_by!r}.")
     jobs = [(fold, group_by, n_groups) for fold in range(len(study.splits))]
     return _run(_score_risk_groups, study, jobs, n_jobs, verbose, "fold")
 
 
-class _Study(NamedTuple):
+class _Comparison(NamedTuple):
     """Everything that the folds of one comparison share."""
 
     models: Mapping[Hashable, Model]
     X: Rows
     outcome: Outcome
-    subjects: np.ndarray | None
     splits: list[Split]
+    validation: Validation
     plan: Plan
     seed: int | None
 
     def fit(self, fold: int, name: Hashable) -> Model:
         train = self.splits[fold][0]
-        groups = None if self.subjects is None else self.subjects[train]
+        groups = None if self.outcome.subjects is None else self.outcome.subjects[train]
         X, outcome = take_rows(self.X, train), self.outcome.take(train)
         with _noted(f"fitting model {name!r}", fold):
             return fit_model(self.models[name], X, outcome, groups, self.seed)
 
-    def scorer(self, fold: int, name: Hashable, fitted: Model, by_row: bool) -> Scorer:
-        test = self.splits[fold][1]
-        with _noted(f"scoring model {name!r}", fold):
-            source = Predictions(fitted, take_rows(self.X, test))
-            return Scorer(source, self.outcome.take(test), self.plan, by_row)
+    def held_out(self, fold: int) -> tuple[Rows, Validation]:
+        test = np.sort(self.splits[fold][1])
+        return take_rows(self.X, test), self.validation.take(test)
 
-    def table(self, fold: int, name: Hashable, scores: list[Score]) -> pd.DataFrame:
-        table, (train, test) = score_table(scores, self.plan.n_causes), self.splits[fold]
-        table.insert(0, "fold", fold)
-        table.insert(0, "model", [name] * len(table))
-        return table.assign(n_train=len(train), n_test=len(test))
+    def forecast(
+        self, fold: int, name: Hashable, fitted: Model, X: Rows, rows: Validation
+    ) -> Forecast:
+        with _noted(f"scoring model {name!r}", fold):
+            source = rows.predictions(Predictions(fitted, X))
+            return Forecast(source, self.plan, rows.outcome, rows.given)
+
+    def record(self, fold: int, key: Key, value: float) -> Record:
+        train, test = self.splits[fold]
+        return key._asdict() | {"value": value, "n_train": len(train), "n_test": len(test)}
+
+    def records(self, fold: int, forecast: Forecast, samples: Samples) -> Iterator[Record]:
+        for key, sample, estimate in forecast.scores(samples):
+            yield self.record(fold, key, estimate.value) | sample.counts._asdict()
 
 
 @contextmanager
@@ -174,75 +200,80 @@ def _prepare(
     models: Mapping[Hashable, Model],
     X: Rows,
     y: object,
-    groups: ArrayLike | None,
     cv: Folds,
     n_repeats: int,
     seed: int | None,
     metrics: str | Sequence[str] | None,
     times: ArrayLike | None,
     grid: ArrayLike | None,
-) -> _Study:
+    options: dict[str, Any],
+) -> _Comparison:
     if not isinstance(models, Mapping) or not models:
         raise TypeError("models must be a dict of names and models, such as {'Cox': fitter}.")
-    check_same_rows(X, y, groups)
-    outcome = scored_outcome(y, count_rows(X))
+    count_rows(X)
+    rows = Validation(X, y, times=times, **options)
+    outcome = as_outcome(y, n_causes=None, groups=options["groups"], intervals=True)
     if isinstance(table := as_pandas(X), pd.DataFrame):
         refuse_outcome_columns(table, outcome)
-    subjects = None if groups is None else subject_codes(groups, outcome)
-    splits = make_splits(X, outcome, subjects, cv, n_repeats, seed)
-    parts = [outcome.take(rows) for split in splits for rows in split]
-    plan = make_plan(outcome, parts, metrics, times, grid)
+    splits = make_splits(X, outcome, outcome.subjects, cv, n_repeats, seed)
+    scored = [np.isin(rows.rows, test) for _, test in splits]
+    if not all(part.any() for part in scored):
+        raise ValueError("A fold has no test row that is followed past its conditional_after.")
+    parts = [outcome.take(train) for train, _ in splits] + [rows.outcome.take(s) for s in scored]
+    plan = make_plan(rows.outcome, parts, metrics, times, grid, rows.n_causes, rows.likelihood_only)
     for name, model in models.items():
-        check_model(name, model, plan)
-    return _Study(models, X, outcome, subjects, splits, plan, seed)
+        check_model(name, model, plan, outcome)
+    return _Comparison(models, X, outcome, splits, rows, plan, seed)
 
 
 def _run(
-    job: Callable[..., pd.DataFrame],
-    study: _Study,
+    job: Callable[..., list[Record]],
+    study: _Comparison,
     arguments: Sequence[tuple[object, ...]],
     n_jobs: int | None,
     verbose: bool,
     unit: str,
 ) -> pd.DataFrame:
-    tables = Parallel(n_jobs, return_as="generator")(delayed(job)(study, *a) for a in arguments)
-    progress = tqdm(tables, "Cross-validating", len(arguments), disable=not verbose, unit=unit)
-    return pd.concat(list(progress), ignore_index=True)
+    note = study.validation.note  # This fits the censoring model, once for all processes.
+    parts = Parallel(n_jobs, return_as="generator")(delayed(job)(study, *a) for a in arguments)
+    progress = tqdm(parts, "Cross-validating", len(arguments), disable=not verbose, unit=unit)
+    return as_table((record for part in progress for record in part), study.plan.n_causes, note)
 
 
-def _score_fold(study: _Study, fold: int, name: Hashable) -> pd.DataFrame:
+def _score_fold(study: _Comparison, fold: int, name: Hashable) -> list[Record]:
+    X, rows = study.held_out(fold)
     started, cpu_started = time.perf_counter(), time.process_time()
     fitted = study.fit(fold, name)
     trained = time.perf_counter()
-    scorer = study.scorer(fold, name, fitted, by_row=False)
-    costs = [
-        Score("fit_seconds", trained - started),
-        Score("predict_seconds", time.perf_counter() - trained),
-        Score("cpu_seconds", time.process_time() - cpu_started),
-    ]
-    test = study.splits[fold][1]
-    n_subjects = None if study.subjects is None else len(np.unique(study.subjects[test]))
-    return study.table(fold, name, scorer.scores(n_subjects=n_subjects) + costs)
+    forecast = study.forecast(fold, name, fitted, X, rows)
+    costs = {
+        "fit_seconds": trained - started,
+        "predict_seconds": time.perf_counter() - trained,
+        "cpu_seconds": time.process_time() - cpu_started,
+    }
+    records = list(study.records(fold, forecast, rows.sample))
+    records += [study.record(fold, Key(metric), value) for metric, value in costs.items()]
+    return [{"model": name, "fold": fold} | record for record in records]
 
 
 def _score_risk_groups(
-    study: _Study, fold: int, group_by: Hashable | None, n_groups: int
-) -> pd.DataFrame:
-    train, test = study.splits[fold]
+    study: _Comparison, fold: int, group_by: Hashable | None, n_groups: int
+) -> list[Record]:
+    train, (X, rows) = study.splits[fold][0], study.held_out(fold)
     fitted = {name: study.fit(fold, name) for name in study.models}
     if group_by is None:
-        X_train, X_test = take_rows(study.X, train), take_rows(study.X, test)
         with _noted("boosting the risk groups", fold):
-            risk = boosted_risk(X_train, study.outcome.take(train), X_test, study.seed)
+            X_train, outcome = take_rows(study.X, train), study.outcome.take(train)
+            risk = boosted_risk(X_train, outcome, X, study.seed)[rows.rows]
     else:
-        free = study.scorer(fold, group_by, fitted[group_by], by_row=False).free
-        risk = -free[0, len(study.plan.times) // 2]
-    members = quantile_groups(risk, n_groups) | {"all": np.arange(len(test))}
-    tables = []
+        risks = study.forecast(fold, group_by, fitted[group_by], X, rows).risks
+        risk = risks[:, len(study.plan.times) // 2].sum(axis=0)
+    members = quantile_groups(risk, n_groups, rows.outcome.weights_or_one)
+    samples = {label: rows.repeated(flags) for label, flags in members.items()}
+    records = []
     for name, model in fitted.items():
-        scorer = study.scorer(fold, name, model, by_row=True)
-        by_group = {label: scorer.scores(rows) for label, rows in members.items()}
-        table = study.table(fold, name, [s for scores in by_group.values() for s in scores])
-        table.insert(2, "risk_group", [label for label, scores in by_group.items() for _ in scores])
-        tables.append(table)
-    return pd.concat(tables)
+        forecast = study.forecast(fold, name, model, X, rows)
+        for label, sample in (samples | {"all": rows.sample}).items():
+            first = {"model": name, "fold": fold, "risk_group": label}
+            records += [first | record for record in study.records(fold, forecast, sample)]
+    return records

@@ -1,17 +1,23 @@
 """Fit a fresh copy of any kind of model on raw rows."""
 
 import copy
+import warnings
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 from pandas.api.types import is_list_like
 from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
+from sklearn.utils.validation import check_is_fitted
 
 from pycox_dha._data.checks import as_pandas, select_columns
 from pycox_dha._data.outcome import Outcome
 from pycox_dha._data.table import TableEncoder
 from pycox_dha._maths.risk_sets import RiskSets
+from pycox_dha.evaluation._by_cause import ByCause
+from pycox_dha.evaluation._forecast import no_likelihood
 from pycox_dha.evaluation._hosts import (
     PYCOX_PROPORTIONAL,
     SKSURV_SCORERS,
@@ -21,11 +27,10 @@ from pycox_dha.evaluation._hosts import (
     accepts,
     comes_from,
 )
-from pycox_dha.evaluation._metrics import no_likelihood
-from pycox_dha.evaluation._plan import Plan, likelihood_only
+from pycox_dha.evaluation._plan import Plan
 
 
-def check_model(name: Hashable, model: Model, plan: Plan) -> None:
+def check_model(name: Hashable, model: Model, plan: Plan, outcome: Outcome) -> None:
     """Refuse, before any training, a model that cannot be fitted or give the scores of `plan`."""
     if hasattr(model, "predict_surv_df"):
         raise TypeError(
@@ -51,18 +56,41 @@ def check_model(name: Hashable, model: Model, plan: Plan) -> None:
     needs_likelihood = plan.metrics == ("log_likelihood",) or (
         "log_likelihood" in plan.metrics and not plan.optional
     )
-    if needs_likelihood and not hasattr(inner, "log_likelihood"):
+    is_split = plan.n_causes > 1 and _has_one_cause(model)
+    if needs_likelihood and (is_split or not hasattr(inner, "log_likelihood")):
         raise no_likelihood(f"Model {name!r}")
-    if plan.n_causes > 1 and not hasattr(inner, "predict_cumulative_incidence"):
+    if is_split and plan.n_causes == 2 and outcome.events.all():
         raise ValueError(
-            f"Model {name!r} has one cause, but the events are coded up to {plan.n_causes}. If 1 "
-            "means censored and 2 the event, as in R, subtract 1. If the codes are competing "
-            "risks, compare models that predict cumulative incidence."
+            f"Model {name!r} has one cause, but the events are coded 1 and 2. If 1 means censored "
+            "and 2 the event, as in R, subtract 1. If the codes are competing risks and no row is "
+            "censored, compare models that predict cumulative incidence."
         )
+    if comes_from(inner, "sksurv") or comes_from(inner, "hazardous"):
+        takes_weights = inner is model and accepts(model.fit, "sample_weight")
+        unfit = outcome.entry is not None or (outcome.weights is not None and not takes_weights)
+        if unfit and not comes_from(inner, "pycox_dha"):
+            what = "sample weights" if outcome.entry is None else "delayed entry"
+            raise ValueError(
+                f"Model {name!r} cannot be fitted with {what}. This package's models and "
+                "lifelines' can."
+            )
     # lifelines' Cox fitter gains its prediction methods only when it is fitted.
     is_regression = comes_from(inner, "lifelines", "RegressionFitter")
-    if plan.n_causes == 1 and not (is_regression or hasattr(inner, "predict_survival_function")):
+    if _has_one_cause(model) and not (is_regression or hasattr(inner, "predict_survival_function")):
         raise TypeError(f"Model {name!r} predicts no survival curves from covariates.")
+
+
+def is_unfitted(model: Model) -> bool:
+    """Tell an estimator or a function that is yet to be fitted from what can predict already."""
+    if comes_from(model, "lifelines"):
+        return not hasattr(model, "durations")
+    if not comes_from(model, "sklearn", "BaseEstimator"):
+        return callable(model) and not hasattr(model, "fit")
+    try:
+        check_is_fitted(model)
+    except NotFittedError:
+        return True
+    return False
 
 
 def fit_model(
@@ -72,7 +100,15 @@ def fit_model(
     groups: np.ndarray | None = None,
     seed: int | None = None,
 ) -> Model:
-    """Fit a copy of `model`, encoding `X` first for a model that needs a numeric matrix."""
+    """Fit a copy of `model`, encoding `X` first for a model that needs a numeric matrix.
+
+    Under competing risks, a model of one event is fitted once for each cause.
+    """
+    if outcome.events.max() > 1 and _has_one_cause(model):
+        causes = range(1, outcome.events.max() + 1)
+        alone = (replace(outcome, events=(outcome.events == cause) * 1) for cause in causes)
+        models = [fit_model(model, X, each, groups, seed) for each in alone]
+        return ByCause(models, outcome.durations[outcome.events > 0])
     if comes_from(model, "lifelines"):
         return _fit_lifelines(copy.deepcopy(model), X, outcome)
     if not hasattr(model, "fit"):
@@ -85,23 +121,30 @@ def fit_model(
     ]
     model.set_params(**dict.fromkeys(unseeded, seed))
     inner = _innermost(model)
-    if (
-        not likelihood_only(outcome)
-        and outcome.events.max() <= 1
-        and not comes_from(inner, "hazardous")
-    ):
+    options = {} if groups is None else dict.fromkeys(_group_keywords(model), groups)
+    if outcome.weights is not None and accepts(model.fit, "sample_weight"):
+        options["sample_weight"], outcome = outcome.weights, replace(outcome, weights=None)
+    if _is_plain(outcome) and outcome.events.max() <= 1 and not comes_from(inner, "hazardous"):
         y = np.empty(len(outcome), dtype=[("event", bool), ("time", float)])
         y["event"], y["time"] = outcome.events, outcome.durations
     else:
         y = pd.DataFrame(
             outcome.as_columns(), index=X.index if isinstance(X, pd.DataFrame) else None
         )
-    options = {} if groups is None else dict.fromkeys(_group_keywords(model), groups)
     if _takes_raw_rows(model):
         model.fit(X, y, **options)
         return model
     encode = _Matrix(X)
     return Encoded(encode, model.fit(encode(X), y, **options))
+
+
+def _has_one_cause(model: Model) -> bool:
+    return hasattr(model, "fit") and not hasattr(_innermost(model), "predict_cumulative_incidence")
+
+
+def _is_plain(outcome: Outcome) -> bool:
+    """Tell whether durations and events say everything."""
+    return len(outcome.as_columns()) == 2 and outcome.upper is None
 
 
 class _Matrix:
@@ -167,7 +210,17 @@ def _fit_lifelines(fitter: Model, X: Rows, outcome: Outcome) -> Encoded:
         return pd.DataFrame(matrix(rows.drop(columns=strata))).add_prefix("_x").join(kept)
 
     rows = encode(X).assign(_duration=outcome.durations, _event=outcome.events)
-    fitter.fit(rows, "_duration", "_event", **options)
+    if outcome.entry is not None:
+        rows["_entry"], options["entry_col"] = outcome.entry, "_entry"
+    if outcome.weights is not None:
+        rows["_weight"], options["weights_col"] = (
+            outcome.weights / outcome.weights.mean(),
+            "_weight",
+        )
+        rows = rows[outcome.weights > 0]
+    with warnings.catch_warnings():  # about standard errors, which are not read
+        warnings.filterwarnings("ignore", "(?s).*weights (are not integers|look like counts)")
+        fitter.fit(rows, "_duration", "_event", **options)
     return Encoded(encode, fitter)
 
 
@@ -181,7 +234,7 @@ def _fit_function(
     # These are the types that pycox's models and label transforms train on.
     events = outcome.events.astype(np.float32) if outcome.events.max() <= 1 else outcome.events
     labels: object = (outcome.durations.astype(np.float32), events)
-    if likelihood_only(outcome):
+    if not _is_plain(outcome):
         labels = outcome.as_given()
     options = {"groups": groups} if groups is not None and accepts(fit, "groups") else {}
     model = fit(x, labels, **options)
@@ -204,12 +257,12 @@ def boosted_risk(X: Rows, outcome: Outcome, X_test: Rows, seed: int | None) -> n
     """
     from sklearn.ensemble import HistGradientBoostingRegressor
 
-    sets, ones = RiskSets(outcome), np.ones(len(outcome))
-    hazard = np.cumsum(sets.events(ones) / sets.at_risk(ones))
-    exposure = hazard[np.searchsorted(sets.times, outcome.durations)]
+    sets, weights = RiskSets(outcome), outcome.weights_or_one
+    hazard = sets.while_at_risk(sets.events(weights) / sets.at_risk(weights).clip(1e-300))
+    events, exposure = weights * sets.is_event, weights * hazard
     encode, exposed = _Matrix(X), exposure > 0
     trees = HistGradientBoostingRegressor(
         loss="poisson", max_depth=3, learning_rate=0.05, early_stopping=False, random_state=seed
     )
-    trees.fit(encode(X)[exposed], outcome.events[exposed] / exposure[exposed], exposure[exposed])
+    trees.fit(encode(X)[exposed], events[exposed] / exposure[exposed], exposure[exposed])
     return trees.predict(encode(X_test))

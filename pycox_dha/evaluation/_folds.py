@@ -5,14 +5,12 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
-import pandas as pd
-from scipy.sparse import issparse
 from sklearn.model_selection import RepeatedKFold, RepeatedStratifiedKFold
 
-from pycox_dha._data.checks import as_numbers, as_pandas, check_count
+from pycox_dha._data.checks import check_count
 from pycox_dha._data.outcome import Outcome
 from pycox_dha._data.subjects import likely_subjects
-from pycox_dha.evaluation._hosts import Rows
+from pycox_dha.evaluation._hosts import Rows, as_arrays
 
 Split = tuple[np.ndarray, np.ndarray]
 Folds: TypeAlias = Any  # a number, any object with scikit-learn's `split`, or the splits
@@ -34,7 +32,7 @@ def make_splits(
     rows = np.arange(len(outcome))
     codes = rows if subjects is None else subjects
     if np.isscalar(cv):
-        codes = likely_subjects(_as_arrays(X), replace(outcome, subjects=subjects))
+        codes = likely_subjects(as_arrays(X), replace(outcome, subjects=subjects))
         n_splits, n_repeats = check_count(cv, "cv", 2), check_count(n_repeats, "n_repeats")
         outcomes = np.zeros(codes.max() + 1, dtype=int)
         np.maximum.at(outcomes, codes, outcome.events)
@@ -62,20 +60,3 @@ def make_splits(
                 f"Fold {fold} has no test rows or no training events. Use other folds."
             )
     return splits
-
-
-def _as_arrays(X: Rows) -> list[np.ndarray]:
-    """Return covariates as finite numbers that are equal just where the covariates are."""
-    if isinstance(X, tuple):
-        return [array for part in X for array in _as_arrays(part)]
-    X = X.toarray() if issparse(X) else as_pandas(X)
-    if not isinstance(X, pd.DataFrame) and (
-        hasattr(X, "detach") or np.asarray(X).dtype.kind in "biuf"
-    ):
-        return [np.nan_to_num(as_numbers(X, "X"), nan=-np.pi, posinf=np.pi, neginf=-np.e)]
-    columns = [c if c.dtype.kind in "fiu" else _codes(c) for _, c in pd.DataFrame(X).items()]
-    return _as_arrays(np.column_stack([np.asarray(c.astype(float)) for c in columns]))
-
-
-def _codes(column: pd.Series) -> np.ndarray:
-    return pd.factorize(pd.util.hash_pandas_object(column, index=False), sort=True)[0]

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
+from scipy.sparse import issparse
 
-from pycox_dha._data.checks import as_pandas, check_aligned
+from pycox_dha._data.checks import as_numbers, as_pandas, check_aligned
 
 # The hosts' models share no class or method, and neither do the inputs that they take.
 Model: TypeAlias = Any  # a fitted or unfitted model of any package, or its predictions
@@ -83,6 +84,26 @@ def take_rows(X: Rows, rows: slice | np.ndarray) -> Rows:
     return (np.asarray(X) if isinstance(X, list) else X)[rows]
 
 
-def check_same_rows(X: Rows, y: object, groups: ArrayLike | None = None) -> None:
-    """Refuse covariates, outcomes and groups whose row labels are in different orders."""
-    check_aligned(X, *(y if isinstance(y, tuple) else [y]), groups)
+def check_same_rows(X: Rows, y: object, *others: ArrayLike | None) -> None:
+    """Refuse covariates, outcomes and `others` whose row labels are in different orders."""
+    check_aligned(X, *(y if isinstance(y, tuple) else [y]), *others)
+
+
+def as_arrays(X: Rows) -> list[np.ndarray]:
+    """Return covariates as finite numbers that are equal just where the covariates are."""
+    if isinstance(X, tuple):
+        return [array for part in X for array in as_arrays(part)]
+    X = X @ np.random.default_rng(0).random((X.shape[1], 1)) if issparse(X) else as_pandas(X)
+    if not isinstance(X, pd.DataFrame) and (
+        hasattr(X, "detach") or np.asarray(X).dtype.kind in "biuf"
+    ):
+        values = as_numbers(X, "X")
+        if not np.isfinite(values).all():
+            values = np.nan_to_num(values, nan=-np.pi, posinf=np.pi, neginf=-np.e)
+        return [values[:, None] if values.ndim == 1 else values]
+    columns = [c if c.dtype.kind in "fiu" else _codes(c) for _, c in pd.DataFrame(X).items()]
+    return as_arrays(np.column_stack([np.asarray(c.astype(float)) for c in columns]))
+
+
+def _codes(column: pd.Series) -> np.ndarray:
+    return pd.factorize(column.astype(str), sort=True)[0]

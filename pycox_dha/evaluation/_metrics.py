@@ -1,180 +1,214 @@
-"""The metrics of one model on one test set, or on any selection of its rows."""
+"""Every metric as a plain function of a `Sample` and of predictions, and the table of them.
 
-import warnings
-from typing import NamedTuple
+Below, W is `Sample.weights`, Y is `Sample.is_case` and r is the predicted risk, each of shape (n,).
+"""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import pandas as pd
 
-from pycox_dha._data.checks import ExtrapolationWarning, as_numbers, refuse_rows
-from pycox_dha._data.outcome import Outcome
-from pycox_dha._maths.concordance import (
-    TIED_RISK,
-    Pairs,
-    curve_pairs,
-    first_distinct_step,
-    risk_pairs,
-)
-from pycox_dha.evaluation._brier import Brier
-from pycox_dha.evaluation._censoring import Censoring
-from pycox_dha.evaluation._plan import AT_HORIZONS, Plan
-from pycox_dha.evaluation._predictions import BATCH_VALUES, Predictions, check_causes, step_at
+from pycox_dha._maths.concordance import PairSums, earlier_pair_sums, pair_sums
+from pycox_dha.evaluation._cohort import UNKNOWN, Estimate, Sample
+from pycox_dha.evaluation._smooth import Curve, cloglog, inverse_cloglog
 
-_FEWEST_STEPS = 32
-_BRIER_SCORES = ("brier", "integrated_brier")
+Scale = Literal["identity", "log", "logit", "below_one"]
+_DIGITS = 12  # to which equal rows get equal risks, however a matrix product rounds them
 
 
-class Score(NamedTuple):
-    """One row of a table of results."""
+class OnGrid(NamedTuple):
+    """Risks, shape (times, n), at ascending times."""
 
-    metric: str
-    value: float
-    time: float = np.nan
-    cause: int | None = None
+    times: np.ndarray
+    risks: np.ndarray
 
 
-def score_table(scores: list[Score], n_causes: int) -> pd.DataFrame:
-    """Return `scores` as a tidy table, with a ``cause`` column only for competing risks."""
-    metric, value, time, cause = zip(*scores, strict=True)
-    causes = {"cause": pd.array(list(cause), dtype="Int64")} if n_causes > 1 else {}
-    numbers = {"time": np.array(time), "value": np.array(value)}
-    return pd.DataFrame({"metric": np.array(metric, object), **causes, **numbers}, copy=False)
+class WholeCurves:
+    """Survival, shape (steps, n), to be compared at the times of events.
 
-
-class Scorer:
-    """Predicts once, in batches, and keeps only what the metrics of `plan` need of each row.
-
-    Censoring is estimated from the very rows that are scored. `by_row` keeps enough to score
-    selections of them, such as resamples and risk groups.
+    `steps`, shape (n,), is the row to read at each duration, and `strict_steps` that for Antolini's
+    own index.
     """
 
-    def __init__(self, source: Predictions, outcome: Outcome, plan: Plan, by_row: bool) -> None:
-        self.outcome, self.plan, self.metrics = outcome, plan, plan.metrics
-        if "log_likelihood" in plan.metrics and not hasattr(source.model, "log_likelihood"):
-            self.metrics = tuple(name for name in plan.metrics if name != "log_likelihood")
-            if not (plan.optional and self.metrics):
-                raise no_likelihood("This model")
-        with warnings.catch_warnings():
-            # Some test row usually outlasts the training rows. Its pairs and likelihood count.
-            warnings.simplefilter("ignore", ExtrapolationWarning)
-            if "log_likelihood" in self.metrics:
-                values = source.model.log_likelihood(source.X, outcome.as_given())
-                self._likelihood = as_numbers(values, "The log-likelihood").astype(float).ravel()
-                broken = np.isnan(self._likelihood)
-                refuse_rows(
-                    broken, outcome.durations, "The log-likelihood is NaN", "Check the fit."
-                )
-            if self.metrics != ("log_likelihood",):
-                self._read_curves(source, by_row)
+    def __init__(self, survival: np.ndarray, steps: np.ndarray, strict_steps: np.ndarray) -> None:
+        self._survival, self._steps = survival, (steps, strict_steps)
+        self._last: tuple[Sample, np.ndarray, PairSums] | None = None
 
-    def scores(self, rows: np.ndarray | None = None, n_subjects: int | None = None) -> list[Score]:
-        """Score all rows, or `rows`. The likelihood is a mean over `n_subjects`, or over rows."""
-        picked = slice(None) if rows is None else rows
-        copies = None if rows is None else np.bincount(rows, minlength=len(self.outcome))
-        outcome, times, results = self.outcome.take(picked), self.plan.times, []
-        ranked: dict[str, float] = {}
-        if len(times) or len(self.plan.grid):
-            weights = self._censoring.weights(copies)
-        for metric in self.metrics:
-            if metric in _BRIER_SCORES:
-                brier = self._briers[metric]
-                results += [
-                    Score(metric, value, brier.reported[column], cause + 1)
-                    for (cause, column), value in np.ndenumerate(brier.scores(weights, copies))
-                ]
-            elif metric in AT_HORIZONS:
-                measure, at_events = _uno if metric == "uno_c" else _auc, weights.events[picked]
-                results += [
-                    Score(metric, measure(outcome, -survival[picked], at_events, time), time)
-                    for time, survival in zip(times, self.free[0], strict=True)
-                ]
-            elif metric == "log_likelihood":
-                total = self._likelihood[picked].sum()
-                results.append(Score(metric, total / (n_subjects or len(outcome))))
-            else:
-                ranked = ranked or self._concordances(outcome, rows)
-                results.append(Score(metric, ranked[metric]))
-        return results
-
-    def _read_curves(self, source: Predictions, by_row: bool) -> None:
-        outcome, (_, _, times, grid, n_causes) = self.outcome, self.plan
-        n, event_times = len(outcome), np.empty(0)
-        if {"c_index", "antolini_c"} & set(self.metrics):
-            if source.table is not None and source.table.breaks is not None:
-                self._curves = source.table.values[0]
-                self._steps = step_at(source.table.breaks, outcome.durations).clip(0)
-            else:
-                event_times, self._steps = _event_steps(outcome)
-                self._curves = np.empty((len(event_times), n))
-        if len(times) or len(grid):
-            self._censoring = Censoring(outcome)
-        self.free = np.empty((n_causes, len(times), n))
-        self._briers = {
-            metric: Brier(outcome, n_causes, at, metric != "brier", by_row)
-            for metric, at in zip(_BRIER_SCORES, (times, grid), strict=True)
-            if metric in self.metrics
-        }
-        asked = np.unique(np.concatenate([times, grid, event_times]))
-        for rows, curves in source.batches(asked if len(asked) else np.zeros(1)):
-            check_causes(len(curves.values), n_causes)
-            self._shows_steps = curves.breaks is not None
-            self.free[..., rows] = curves.at(times, asked)[:n_causes]
-            for brier in self._briers.values():
-                brier.add(rows, curves.at(brier.times, asked)[:n_causes])
-            if len(event_times):
-                # As in pycox, an event before the first step of a curve is read at that step.
-                self._curves[:, rows] = curves.at(event_times, asked, start_at_one=False)[0]
-
-    def _concordances(self, outcome: Outcome, rows: np.ndarray | None) -> dict[str, float]:
-        steps = self._steps if rows is None else self._steps[rows]
-        parting = first_distinct_step(self._curves)
-        cases, pairs = curve_pairs(outcome, self._curves, np.maximum(steps, parting), rows)
-        # Before the curves part all pairs are tied, which earns nothing in Antolini's own index.
-        # A model that takes `times` hides its first step, so there the parting stands in for it.
-        tied = (steps[cases] < parting) & (self._shows_steps | (outcome.durations[cases] == 0))
-        strict = Pairs(pairs.concordant * ~tied, *pairs[1:])
-        return {"c_index": pairs.share(), "antolini_c": strict.share(tie=0.0)}
+    def pairs(self, sample: Sample, strict: bool) -> PairSums:
+        """Weigh the pairs, once for both indexes where they read the same rows."""
+        steps = self._steps[strict] * sample.is_case
+        if not (self._last and self._last[0] is sample and np.array_equal(self._last[1], steps)):
+            weights = sample.mass * sample.is_case, sample.mass
+            self._last = sample, steps, pair_sums(sample.outcome, *weights, self._survival, steps)
+        return self._last[2]
 
 
-def no_likelihood(subject: str) -> ValueError:
-    """Return the error for a model that cannot give the held-out likelihood."""
-    return ValueError(
-        f"{subject} has no `log_likelihood` method. Only a model with a density, such as DHA, has "
-        "a held-out likelihood, and no other metric is valid with delayed entry, start-stop rows "
-        "or intervals."
+def brier(sample: Sample, risk: np.ndarray) -> Estimate:
+    """Return ``sum(W * (Y - r) ** 2)``."""
+    return sample.mean((sample.is_case - risk) ** 2)
+
+
+def ipa(sample: Sample, risk: np.ndarray) -> Estimate:
+    """Return ``1 - brier / (p (1 - p))``: the gain over giving everyone the observed risk p."""
+    p = sample.observed.value
+    if not 0 < p < 1 - 1e-12:
+        return UNKNOWN
+    errors, null = (sample.is_case - risk) ** 2, (sample.is_case - p) ** 2
+    ratio = sample.weights @ errors / (p * (1 - p))
+    return Estimate(1 - ratio, sample.influence((ratio * null - errors) / (p * (1 - p))))
+
+
+def auc(sample: Sample, risk: np.ndarray) -> Estimate:
+    """Return how often a case outranks a row that outlives the horizon or has another cause."""
+    cases = sample.weights * sample.is_case
+    others = sample.weights - cases
+    if not (sample.is_known and cases.any() and others.any()):
+        return UNKNOWN
+    ranks = np.unique(risk.round(_DIGITS), return_inverse=True)[1]
+    cases, others = (np.bincount(ranks, weights) for weights in (cases, others))
+    below, above = others.cumsum() - others / 2, cases.sum() - cases.cumsum() + cases / 2
+    total = cases.sum() * others.sum()
+    value = cases @ below / total
+    as_case, as_other = below - value * others.sum(), above - value * cases.sum()
+    slopes = np.where(sample.is_case, as_case[ranks], as_other[ranks]) / total
+    return Estimate(value, sample.influence(slopes))
+
+
+def uno_c(sample: Sample, risk: np.ndarray) -> Estimate:
+    """Return how often a case outranks a row that outlives it, or that had another cause by then.
+
+    A pair has the product of its rows' weights at the time of the case, which under Kaplan-Meier
+    is ``1 / G(T-) ** 2`` (Uno). Rows with another cause keep the weight of that event (Wolbers).
+    """
+    study, cohort, safety = sample.study, sample.cohort, -risk.round(_DIGITS)
+    cases = cohort.ended * sample.is_case
+    outliving = pair_sums(
+        sample.outcome,
+        cases * cohort.scale[study.slots],
+        sample.mass,
+        np.broadcast_to(safety, study.relative.shape),
+        study.knots[study.slots],
+        study.relative,
     )
+    rivals = cohort.ended * (sample.has_ended & ~sample.is_case)
+    competing = earlier_pair_sums(sample.outcome.durations, cases, rivals, safety)
+    value, (case, other, beaten, rival) = _concordance(0.5, *outliving, *competing)
+    indirect = cohort.indirect(2 * case + beaten + rival)
+    return Estimate(value, case + other + beaten + rival + indirect)
 
 
-def _event_steps(outcome: Outcome) -> tuple[np.ndarray, np.ndarray]:
-    """Return the times at which to compare curves, and which of them each row is read at.
+def observed_expected(sample: Sample, risk: np.ndarray) -> Estimate:
+    """Return ``sum(W * Y) / mean(r)``."""
+    observed, expected = sample.observed, sample.baseline_mean(risk)
+    if not expected.value > 0:
+        return UNKNOWN
+    value = observed.value / expected.value
+    return Estimate(value, (observed.influence - value * expected.influence) / expected.value)
 
-    They are the event times. If the table would be too large, runs of neighbouring events share
-    the time of their middle one.
+
+def calibration_slope(sample: Sample, risk: np.ndarray) -> Estimate:
+    """Return b in the weighted binomial regression ``cloglog(P(Y)) = a + b * cloglog(r)``."""
+    if not sample.support:
+        return UNKNOWN
+    cases, others = (cloglog(risk[(sample.weights > 0) & (sample.is_case == y)]) for y in (1, 0))
+    if min(cases.max() - others.min(), others.max() - cases.min()) <= 1e-6:
+        return UNKNOWN  # The risks are constant, or part the cases from the others.
+    line = Curve(sample, risk, bends=False)
+    return Estimate(line.coefficients[1], line.influence(np.array([0.0, 1.0])))
+
+
+def ici(sample: Sample, risk: np.ndarray) -> Estimate:
+    """Return ``mean(|f(r) - r|)``, where f is the smooth curve of observed on predicted risk."""
+    if not sample.support:
+        return UNKNOWN
+    curve = Curve(sample, risk, bends=True)
+    basis = curve.basis(risk)
+    observed = inverse_cloglog(linear := curve.coefficients @ basis)
+    gap = sample.baseline_mean(np.abs(observed - risk))
+    slopes = np.sign(observed - risk) * (1 - observed) * np.exp(linear.clip(max=5))
+    by_curve = curve.influence(basis @ (sample.population * slopes))
+    return Estimate(gap.value, gap.influence + by_curve, len(basis))
+
+
+def integrated_brier(sample: Sample, grid: OnGrid) -> Estimate:
+    """Return the mean of `brier` over the grid, by the trapezoid rule."""
+    if not sample.is_known:
+        return UNKNOWN
+    cohort, times = sample.cohort, grid.times
+    parts = np.convolve(np.diff(times), [0.5, 0.5]) / np.ptp(times) if np.ptp(times) else None
+    parts = np.full(len(times), 1 / len(times)) if parts is None else parts
+    at_events, direct = np.zeros((2, len(sample.mass)))
+    at_times = parts * cohort.survival(times)
+    for i, (time, risk) in enumerate(zip(*grid, strict=True)):
+        at_events += parts[i] * (sample.outcome.durations <= time) * (sample.is_case - risk) ** 2
+        shares, errors = cohort.outliving(time), risk**2
+        mean = shares @ errors
+        direct += at_times[i] * shares * (errors - mean)
+        at_times[i] *= mean
+    at_events *= cohort.ended
+    indirect = cohort.indirect(at_events, times, at_times)
+    return Estimate(at_events.sum() + at_times.sum(), at_events + direct + indirect)
+
+
+def c_index(sample: Sample, curves: WholeCurves) -> Estimate:
+    """Return how often an event has lower survival, at its time, than a row that outlives it."""
+    value, (case, other) = _concordance(0.5, *curves.pairs(sample, strict=False))
+    return Estimate(value, case + other)
+
+
+def antolini_c(sample: Sample, curves: WholeCurves) -> Estimate:
+    """Return `c_index` with no credit for a tie."""
+    value, (case, other) = _concordance(0.0, *curves.pairs(sample, strict=True))
+    return Estimate(value, case + other)
+
+
+def log_likelihood(sample: Sample, values: np.ndarray) -> Estimate:
+    """Return the mean over subjects of the sum of their rows' log-likelihoods."""
+    subjects = sample.outcome.subjects
+    people = sample.mass / (1 if subjects is None else np.bincount(subjects)[subjects])
+    values = sample.mass * np.where(sample.mass > 0, values, 0)
+    value = values.sum() / people.sum()
+    return Estimate(value, (values - value * people) / people.sum() if np.isfinite(value) else 0)
+
+
+def _concordance(tie: float, *sides: np.ndarray) -> tuple[float, list[np.ndarray]]:
+    """Return the concordant share of pairs, which `sides` hold twice, and each side's influence."""
+    credits = [concordant + tie * tied for concordant, tied, _ in sides]
+    total = sum(side[2].sum() for side in sides) / 2
+    if not total > 0:
+        return np.nan, [0 * credit for credit in credits]
+    value = sum(credit.sum() for credit in credits) / 2 / total
+    return value, [(c - value * side[2]) / total for c, side in zip(credits, sides, strict=True)]
+
+
+class Metric(NamedTuple):
+    """One line of `METRICS`.
+
+    Attributes
+    ----------
+    compute
+    reads
+        What it takes: the risk by a ``"horizon"``, shape (n,); an `OnGrid`; `WholeCurves`; or each
+        row's ``"likelihood"``.
+    scale
+        On which its interval is symmetric.
     """
-    ordered = np.sort(outcome.durations[outcome.events > 0])
-    starts = times = np.unique(ordered) if len(ordered) else np.zeros(1)
-    most = max(BATCH_VALUES // len(outcome), _FEWEST_STEPS)
-    if len(times) > most:
-        starts = np.unique(ordered[np.arange(most) * len(ordered) // most])
-        edges = np.append(np.searchsorted(ordered, starts), len(ordered))
-        times = ordered[(edges[:-1] + edges[1:]) // 2]
-    return times, step_at(starts, outcome.durations).clip(0)
+
+    compute: Callable[[Sample, Any], Estimate]
+    reads: Literal["horizon", "grid", "curves", "likelihood"]
+    scale: Scale
 
 
-def _uno(outcome: Outcome, risk: np.ndarray, weights: np.ndarray, time: float) -> float:
-    """Return the share of rightly ordered pairs, for events by `time`, weighted ``1 / G(T-)**2``.
-
-    A row censored at T outlives an event at T, so each row of a pair is seen with chance G(T-).
-    """
-    cases = np.flatnonzero((outcome.events > 0) & (outcome.durations <= time))
-    return risk_pairs(outcome, risk, cases).share(weights[cases] ** 2)
-
-
-def _auc(outcome: Outcome, risk: np.ndarray, weights: np.ndarray, time: float) -> float:
-    """Return how often an event by `time`, weighted ``1 / G(T-)``, outranks a row that outlives."""
-    controls = np.sort(risk[outcome.durations > time])
-    cases = np.flatnonzero((outcome.events > 0) & (outcome.durations <= time))
-    cases = cases[np.argsort(risk[cases])]  # ordered look-ups stay in the cache
-    below = np.searchsorted(controls, risk[cases] - TIED_RISK, "left")
-    upto = np.searchsorted(controls, risk[cases] + TIED_RISK, "right")
-    return Pairs(below, upto - below, np.full(len(cases), len(controls))).share(weights[cases])
+METRICS = {
+    "uno_c": Metric(uno_c, "horizon", "logit"),
+    "brier": Metric(brier, "horizon", "logit"),
+    "auc": Metric(auc, "horizon", "logit"),
+    "integrated_brier": Metric(integrated_brier, "grid", "logit"),
+    "c_index": Metric(c_index, "curves", "logit"),
+    "antolini_c": Metric(antolini_c, "curves", "logit"),
+    "log_likelihood": Metric(log_likelihood, "likelihood", "identity"),
+    "ipa": Metric(ipa, "horizon", "below_one"),
+    "observed_expected": Metric(observed_expected, "horizon", "log"),
+    "calibration_slope": Metric(calibration_slope, "horizon", "identity"),
+    "ici": Metric(ici, "horizon", "identity"),
+}

@@ -7,12 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pycox_dha._data.checks import as_times, listed
-from pycox_dha._data.outcome import Outcome, as_outcome
+from pycox_dha._data.outcome import Outcome
+from pycox_dha.evaluation._metrics import METRICS
 
-AT_HORIZONS = ("uno_c", "brier", "auc")
-OF_WHOLE_CURVES = ("integrated_brier", "c_index", "antolini_c")
-METRICS = (*AT_HORIZONS, *OF_WHOLE_CURVES, "log_likelihood")
-_BY_CAUSE = ("brier", "integrated_brier", "log_likelihood")
 _GRID_POINTS = 100
 
 
@@ -37,20 +34,14 @@ class Plan(NamedTuple):
     grid: np.ndarray
     n_causes: int
 
+    def reads(self, kind: str) -> bool:
+        """Tell whether some metric takes this kind of prediction."""
+        return any(METRICS[name].reads == kind for name in self.metrics)
 
-def scored_outcome(y: object, n_rows: int | None = None, need_events: bool = True) -> Outcome:
-    """Validate an outcome to be scored, with any number of causes."""
-    outcome = as_outcome(y, n_causes=None, n_rows=n_rows, need_events=need_events, intervals=True)
-    if outcome.weights is not None:
-        raise ValueError("The metrics take no sample weights. Leave `weights` out of the target.")
-    return outcome
-
-
-def likelihood_only(outcome: Outcome) -> str | None:
-    """Name what the outcome has that only the likelihood can score, if it has any such thing."""
-    if outcome.upper is not None:
-        return "interval censoring ('lower' and 'upper')"
-    return None if outcome.entry is None else "delayed entry or start-stop rows"
+    def without(self, *kinds: str) -> "Plan":
+        """Return the plan less the metrics that take these kinds of prediction."""
+        names = tuple(name for name in self.metrics if METRICS[name].reads not in kinds)
+        return self._replace(metrics=names, grid=self.grid[: 0 if "grid" in kinds else None])
 
 
 def make_plan(
@@ -58,35 +49,47 @@ def make_plan(
     parts: Sequence[Outcome],
     metrics: str | Sequence[str] | None,
     times: ArrayLike | None,
-    grid: ArrayLike | None = None,
+    grid: ArrayLike | None,
+    n_causes: int,
+    likelihood_only: str | None,
 ) -> Plan:
     """Plan the scores of `outcome`, at times that each of the training and test `parts` reaches."""
-    n_causes = max(int(part.events.max()) for part in parts)
-    special = likelihood_only(outcome)
-    valid = ("log_likelihood",) if special else _BY_CAUSE if n_causes > 1 else METRICS
-    names = valid if metrics is None else _metric_names(metrics)
-    refused = [name for name in names if name not in valid]
-    if refused:
+    n_causes = max(n_causes, *(int(part.events.max()) for part in parts))
+    plan = Plan(tuple(METRICS), metrics is None, np.empty(0), np.empty(0), n_causes)
+    if likelihood_only:
+        plan = plan.without("horizon", "grid", "curves")
+    elif n_causes > 1:
+        plan = plan.without("curves")
+    names = plan.metrics if metrics is None else _metric_names(metrics)
+    if refused := [name for name in names if name not in plan.metrics]:
         kind = (
-            special
+            likelihood_only
             or f"competing risks. The events are coded up to {n_causes}; if 1 means censored "
             "and 2 the event, as in R, subtract 1"
         )
-        raise ValueError(f"{listed(refused)} is not valid with {kind}. Use {listed(valid)}.")
-    horizons = points = np.empty(0)
-    limit = min(part.durations.max() for part in parts)
-    integrates = "integrated_brier" in names
-    if set(names) & set(AT_HORIZONS) or (integrates and grid is None):
-        horizons = (
-            _event_quartiles(outcome, limit) if times is None else _before(times, limit, "times")
+        raise ValueError(f"{listed(refused)} is not valid with {kind}. Use {listed(plan.metrics)}.")
+    plan, limit = plan._replace(metrics=names), min(part.durations.max() for part in parts)
+    if plan.reads("horizon") or (plan.reads("grid") and grid is None):
+        horizons = _event_quartiles(outcome, limit) if times is None else reached(times, limit)
+        plan = plan._replace(times=horizons)
+    if not plan.reads("grid"):
+        return plan
+    if grid is None:
+        return plan._replace(grid=np.linspace(0, plan.times[-1], _GRID_POINTS))
+    if len(points := reached(grid, limit, "grid")) < 2:
+        raise ValueError("grid needs at least two different times to integrate over.")
+    return plan._replace(grid=points)
+
+
+def reached(times: ArrayLike, limit: float, name: str = "times") -> np.ndarray:
+    """Return the distinct `times`, ascending, unless follow-up ends at a `limit` before them."""
+    times = np.unique(as_times(times, name))
+    if times[-1] > limit:
+        raise ValueError(
+            f"{name} reaches {times[-1]:g}, but follow-up in y ends at {limit:g}: in some training "
+            f"or test rows nobody is followed past {limit:g}, so give earlier times."
         )
-    if integrates and grid is not None:
-        points = _before(grid, limit, "grid")
-        if len(points) < 2:
-            raise ValueError("grid needs at least two different times to integrate over.")
-    elif integrates:
-        points = np.linspace(0, horizons[-1], _GRID_POINTS)
-    return Plan(names, metrics is None, horizons, points, n_causes)
+    return times
 
 
 def _metric_names(metrics: str | Iterable[str]) -> tuple[str, ...]:
@@ -97,7 +100,7 @@ def _metric_names(metrics: str | Iterable[str]) -> tuple[str, ...]:
 
 
 def _event_quartiles(outcome: Outcome, limit: float) -> np.ndarray:
-    quartiles = np.quantile(outcome.durations[outcome.events > 0], [0.25, 0.5, 0.75])
+    quartiles = np.quantile(event_times(outcome), [0.25, 0.5, 0.75])
     earlier = outcome.durations[outcome.durations < limit]
     if not len(earlier):
         raise ValueError(
@@ -107,11 +110,6 @@ def _event_quartiles(outcome: Outcome, limit: float) -> np.ndarray:
     return np.unique(np.where(quartiles < limit, quartiles, earlier.max()))
 
 
-def _before(times: ArrayLike, limit: float, name: str) -> np.ndarray:
-    times = np.unique(as_times(times, name))
-    if times[-1] >= limit:
-        raise ValueError(
-            f"{name} reaches {times[-1]:g}, but in some training or test rows nobody is followed "
-            f"past {limit:g}. A score needs rows that outlive its time, so give earlier times."
-        )
-    return times
+def event_times(outcome: Outcome) -> np.ndarray:
+    """Return the times of the events that count."""
+    return outcome.durations[outcome.events * outcome.weights_or_one > 0]

@@ -1,9 +1,10 @@
 """Any fitted model, or table of predictions, as probabilities at chosen times."""
 
 import copy
+import math
 import warnings
 from collections.abc import Iterator
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -29,6 +30,7 @@ from pycox_dha.evaluation._tables import (
 )
 
 BATCH_VALUES = 2**24
+_SHIFTED_VALUES = 2**19  # asked of a model at once, when each row has times of its own
 _UNKNOWN_TIMES = 2048  # assumed for a model that does not say how many times it works on
 _SKSURV_PROPORTIONAL = (
     "CoxPHSurvivalAnalysis",
@@ -38,7 +40,12 @@ _SKSURV_PROPORTIONAL = (
 )
 _IGNORES_TIMES = "AalenAdditiveFitter"
 _TAKE_PANDAS = ("pycox_dha", "pycox", "lifelines", "sksurv", "hazardous")
-_MODEL_METHODS = ("fit", "predict_surv_df", "predict_survival_function")
+_MODEL_METHODS = (
+    "fit",
+    "predict_surv_df",
+    "predict_survival_function",
+    "predict_cumulative_incidence",
+)
 _TIME_ATTRIBUTES = ("unique_times_", "duration_index", "time_grid_", "timeline")
 
 
@@ -93,6 +100,8 @@ class Predictions:
         The covariates as that model takes them.
     table : Curves or None
         Ready-made predictions.
+    after : shape (n,), or None
+        The time that each row is known to have survived, as `given` sets it.
     """
 
     def __init__(
@@ -100,11 +109,13 @@ class Predictions:
     ) -> None:
         self.model: Model = None
         self.X: Rows = None
-        self.table = None
+        self.after: np.ndarray | None = None
+        self.table, self._start = None, 0.0
+        self._is_array = hasattr(model, "shape") and not isinstance(model, pd.DataFrame)
         if isinstance(model, pd.DataFrame):
             values = frame_values(model, model.shape[1], y, "surv")
             self.table = Curves(values[None], model.index.to_numpy())
-        elif hasattr(model, "shape"):
+        elif self._is_array:
             self.table = _array_curves(as_numbers(model, "The predictions"), times)
         elif isinstance(model, Encoded) or any(hasattr(model, name) for name in _MODEL_METHODS):
             count_rows(X)
@@ -124,6 +135,9 @@ class Predictions:
         width = len(times) if self.table is not None else max(len(times), _width(self.model))
         # Small batches of ready-made values stay in the processor's cache.
         size = max((BATCH_VALUES if self.table is None else BATCH_VALUES // 64) // width, 64)
+        shifts = self.after is not None and self.table is None and not _conditions(self.model)
+        if shifts and len(np.unique(np.asarray(self.after))) * len(times) > 2 * width:
+            size = min(size, max(math.isqrt(_SHIFTED_VALUES // (len(times) + 1)), 8))
         for first in range(0, self.n_rows, size):
             rows = slice(first, first + size)
             curves = self.take(rows)._curves(times)
@@ -141,14 +155,32 @@ class Predictions:
         _check_reach(curves, time)
         return curves
 
-    def take(self, rows: slice) -> Self:
+    def warn_past(self, time: float) -> None:
+        """Warn if `time` takes some row past the model's follow-up."""
+        latest = 0 if self.after is None else int(self.after.argmax())
+        self.take(slice(latest, latest + 1)).first_row(time)
+
+    def take(self, rows: slice | np.ndarray) -> Self:
         """Return the source of these rows alone."""
         part = copy.copy(self)
-        part.n_rows = len(range(self.n_rows)[rows])
+        part.n_rows = len(range(self.n_rows)[rows] if isinstance(rows, slice) else rows)
+        part.after = None if self.after is None else self.after[rows]
         if self.table is None:
             part.X = take_rows(self.X, rows)
         else:
             part.table = self.table._replace(values=self.table.values[:, :, rows])
+        return part
+
+    def given(self, after: np.ndarray | None, start: float = 0.0) -> Self:
+        """Return the source given survival to ``after + start``, with times counted from `after`.
+
+        An array of predictions is taken to be so already.
+        """
+        if self._is_array or (after is None and not start):
+            return self
+        part = copy.copy(self)
+        part.after = np.full(self.n_rows, start) + (0 if after is None else after)
+        part._start = start
         return part
 
     def at(self, times: np.ndarray) -> np.ndarray:
@@ -157,7 +189,32 @@ class Predictions:
         return np.concatenate([c.at(times, asked) for _, c in self.batches(asked)], axis=2)
 
     def _curves(self, times: np.ndarray) -> Curves:
-        return predict_curves(self.model, self.X, times) if self.table is None else self.table
+        if self.after is None:
+            return predict_curves(self.model, self.X, times) if self.table is None else self.table
+        ahead = (times - self._start).clip(0)
+        if _conditions(self.model):
+            return predict_curves(self.model, self.X, ahead, conditional_after=self.after)
+        # Rounding must not leave a sum such as 0.7 + 0.1 short of a step at 0.8.
+        at = np.vstack([self.after, (self.after + ahead[:, None]) * (1 + 4 * np.finfo(float).eps)])
+        curves = self.table or predict_curves(self.model, self.X, np.unique(at))
+        _check_reach(curves, at.max())
+        steps = step_at(np.unique(at) if curves.breaks is None else curves.breaks, at)
+        steps[0, self.after == 0] = -1  # As with an entry at 0, events at 0 are still to come.
+        free = np.where(steps < 0, 1.0, curves.values[:, steps, np.arange(self.n_rows)])
+        # A cause has the incidence (F(a + t) - F(a)) / S(a). A row with S(a) = 0 is doomed.
+        survival = 1 - (1 - free[:, 0]).sum(axis=0)
+        risks = (free[:, :1] - free[:, 1:]) / survival.clip(1e-12)
+        return Curves(1 - np.where(survival > 1e-12, risks, 1 / len(free)).clip(0, 1))
+
+
+def _conditions(model: Model) -> bool:
+    """Tell whether a model is of this package, and takes a `conditional_after` for each row."""
+    predict = _survival_method(model)
+    return comes_from(model, "pycox_dha") and predict and accepts(predict, "conditional_after")
+
+
+def _survival_method(model: Model) -> Any:
+    return getattr(model, "predict_surv_df", getattr(model, "predict_survival_function", None))
 
 
 def check_causes(predicted: int, observed: int) -> None:
@@ -206,7 +263,7 @@ def _array_curves(values: np.ndarray, times: np.ndarray | None) -> Curves:
 
 def _width(model: Model) -> int:
     """Return how many times a model may predict for each row, whatever it is asked for."""
-    predict = getattr(model, "predict_surv_df", getattr(model, "predict_survival_function", None))
+    predict = _survival_method(model)
     obeys = predict is not None and accepts(predict, "times")
     if _is_proportional(model) or (obeys and not comes_from(model, "lifelines", _IGNORES_TIMES)):
         return _UNKNOWN_TIMES

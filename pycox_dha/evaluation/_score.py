@@ -1,21 +1,26 @@
-"""Scores of one fitted model, with bootstrap intervals."""
+"""Scores of fitted models, with intervals and paired differences."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
 from pycox_dha._data.checks import as_times, check_count, check_level
-from pycox_dha._data.outcome import subject_codes
-from pycox_dha.evaluation._hosts import Model, Rows, check_same_rows
-from pycox_dha.evaluation._metrics import Scorer, score_table
-from pycox_dha.evaluation._plan import OF_WHOLE_CURVES, Plan, make_plan, scored_outcome
+from pycox_dha._data.outcome import as_outcome
+from pycox_dha.evaluation._cohort import Estimate
+from pycox_dha.evaluation._forecast import Forecast, Key
+from pycox_dha.evaluation._hosts import Model, Rows
+from pycox_dha.evaluation._intervals import DIFFERENCE, LEAST_SUPPORT, interval
+from pycox_dha.evaluation._metrics import METRICS
+from pycox_dha.evaluation._plan import Plan, make_plan
 from pycox_dha.evaluation._predictions import Predictions
+from pycox_dha.evaluation._results import Record, against, as_table, reference_of
+from pycox_dha.evaluation._validation import CensoringChoice, Validation, prepare
 
 
 def score(
-    model: Model,
+    model: Model | Mapping[Hashable, Model],
     X: Rows,
     y: object,
     *,
@@ -23,12 +28,15 @@ def score(
     times: ArrayLike | None = None,
     grid: ArrayLike | None = None,
     metrics: str | Sequence[str] | None = None,
+    reference: Hashable | None = None,
+    censoring: CensoringChoice = "auto",
+    conditional_after: ArrayLike | None = None,
     groups: ArrayLike | None = None,
     n_bootstrap: int = 0,
     level: float = 0.95,
     random_state: int | np.random.Generator | None = 0,
 ) -> pd.DataFrame:
-    """Score a fitted model, or its predictions, on held-out rows.
+    """Score fitted models, or their predictions, on held-out rows.
 
     Parameters
     ----------
@@ -36,30 +44,40 @@ def score(
         A fitted model of this package, pycox, lifelines, scikit-survival or hazardous, also
         inside a pipeline or search. Or its predictions: a time x subject DataFrame of survival,
         survival at `times` with shape (n, times), or incidences with shape (n, causes, times).
+        Or a dict of names and any of these.
     X : n rows, or None
-        The covariates as `model` takes them. Predictions need none.
+        The covariates as `model` takes them. Predictions need them only for the censoring weights.
     y : n rows
         ``(durations, events)``, a `Target`, a structured array, or a DataFrame with
-        ``duration``, ``event`` and optionally ``entry``.
+        ``duration``, ``event`` and optionally ``entry`` and ``weights``.
     y_train : optional
         The training outcome. It only keeps the horizons within the training follow-up.
-        Censoring weights always come from `y`.
     times : optional
         The horizons. The default is the quartiles of the event times in `y`.
     grid : optional
         The times that ``integrated_brier`` averages over. The default is 100 evenly spaced
         times from 0 to the last horizon, or `times` for predictions given only at `times`.
     metrics : optional
-        Any of ``uno_c``, ``brier``, ``auc``, ``integrated_brier``, ``c_index``, ``antolini_c``
-        and ``log_likelihood``. The default is all that are valid for the outcome and the model.
-        Competing risks allow the Brier scores, by cause, and the likelihood. Delayed entry and
-        start-stop rows allow only the likelihood.
+        Any of ``uno_c``, ``brier``, ``auc``, ``integrated_brier``, ``c_index``, ``antolini_c``,
+        ``log_likelihood``, ``ipa``, ``observed_expected``, ``calibration_slope`` and ``ici``. The
+        default is all that are valid for the outcome and the model. Competing risks rule out
+        ``c_index`` and ``antolini_c``. Start-stop rows and intervals allow only the likelihood.
+    reference : optional
+        The name of the model that the others in a dict are compared with. The default is the first.
+    censoring
+        Where the weights come from. ``"auto"`` allows for the columns of `X` that predict
+        censoring, and is Kaplan-Meier if there are none. ``"km"`` is Kaplan-Meier. An array, shape
+        (n,), is each row's known end of follow-up. A model is of the time to censoring, and a copy
+        is fitted on these rows unless it is fitted already. The weights never depend on `model`.
+    conditional_after : scalar or shape (n,), optional
+        Scores the rows that are still followed then, given their survival so far. `times` count
+        from there, and so does an array of predictions. `y` and a DataFrame count from the origin.
     groups : shape (n,), optional
-        The subject of each row. The bootstrap draws whole subjects, and the likelihood is a
-        mean over subjects.
+        The subject of each row. Intervals take a subject's rows as one unit, as they do likely
+        copies of a row, and the likelihood is a mean over subjects.
     n_bootstrap
-        The number of resamples of the test rows behind percentile intervals. 0 gives none.
-        Censoring is estimated again in each.
+        The number of resamples behind percentile intervals. With 0, the intervals come from each
+        row's influence.
     level
         The confidence level of the intervals.
     random_state
@@ -68,48 +86,69 @@ def score(
     Returns
     -------
     DataFrame
-        Columns ``metric``, ``cause`` (with competing risks), ``time``, ``value``, and with a
-        bootstrap ``lower`` and ``upper``. A ranking metric with no pairs to rank is NaN.
+        Columns ``metric``, ``cause`` (with competing risks), ``time``, ``value``, ``lower`` and
+        ``upper``; then the rows that were scored (``n``), that had the event (``events``), that
+        reached the horizon (``at_risk``), and that never could have (``excluded``). A dict adds
+        ``model``, and its ``difference`` from the reference with ``difference_lower``,
+        ``difference_upper`` and ``p_value``. ``attrs["censoring"]`` describes the weights.
     """
     check_count(n_bootstrap, "n_bootstrap", least=0)
     check_level(level)
-    check_same_rows(X, y, groups)
     times = None if times is None else as_times(times)
-    source = Predictions(model, X, y, times)
-    outcome = scored_outcome(y, source.n_rows)
-    train = outcome if y_train is None else scored_outcome(y_train)
-    subjects = None if groups is None else subject_codes(groups, outcome)
+    options = {"censoring": censoring, "groups": groups, "conditional_after": conditional_after}
+    rows, sources = prepare(model, X, y, times, reference, **options)
+    parts = [rows.outcome]
+    if y_train is not None:
+        parts.append(as_outcome(y_train, n_causes=None, intervals=True))
+    plan = make_plan(rows.outcome, parts, metrics, times, grid, rows.n_causes, rows.likelihood_only)
+    rng = np.random.default_rng(random_state)
+    state, reference = rng.bit_generator.state, reference_of(sources, reference)
+    records: dict[Hashable, list[Record]] = {name: [] for name in sources}
+    baseline: dict[Key, tuple[Estimate, np.ndarray]] = {}
+    for name in dict.fromkeys([reference, *sources]):
+        source = sources[name]
+        own = _fitted_to(plan, source, times, grid)
+        needed = np.concatenate([own.times, own.grid])
+        if len(needed) and (y_train is None or source.model is None or rows.after is not None):
+            source.warn_past(needed.max())
+        forecast = Forecast(source, own, rows.outcome, rows.given)
+        rng.bit_generator.state = state
+        draws = _resampled(forecast, rows, n_bootstrap, rng)
+        for key, sample, estimate in forecast.scores(rows.sample):
+            limits = interval(sample, estimate, level, METRICS[key.metric].scale)
+            resamples = n_bootstrap and sample.support >= LEAST_SUPPORT
+            if resamples:
+                limits = _percentiles(draws[key], level)
+            record = {"model": name, **key._asdict(), "value": estimate.value}
+            record |= dict(zip(("lower", "upper"), limits, strict=True)) | sample.counts._asdict()
+            if isinstance(model, Mapping):
+                other, other_draws = baseline.get(key, (None, np.empty(0)))
+                record |= against(sample, estimate, other, level)
+                if resamples and other:
+                    limits = _percentiles(draws[key] - other_draws, level)
+                    record |= dict(zip(DIFFERENCE[1:3], limits, strict=True))
+                if name == reference:
+                    baseline[key] = estimate, draws.get(key, np.empty(0))
+            records[name].append(record)
+    note = rows.note if len(plan.times) + len(plan.grid) else None
+    return as_table((r for part in records.values() for r in part), plan.n_causes, note)
 
-    index = None if source.table is None else source.table.breaks
-    plan = make_plan(outcome, [outcome, train], metrics, times, grid)
-    if index is not None and times is not None and np.isin(index, times).all():
-        plan = _without_whole_curves(plan, times, grid)
-    needed = np.concatenate([plan.times, plan.grid])
-    if len(needed) and (y_train is None or source.table is not None):
-        source.first_row(needed.max())
 
-    scorer = Scorer(source, outcome, plan, by_row=n_bootstrap > 0)
-    scores = scorer.scores(n_subjects=None if subjects is None else subjects.max() + 1)
-    table = score_table(scores, plan.n_causes)
-    if n_bootstrap:
-        subjects = np.arange(source.n_rows) if subjects is None else subjects
-        draws = _resampled(scorer, subjects, n_bootstrap, np.random.default_rng(random_state))
-        table["lower"] = draws.quantile((1 - level) / 2)
-        table["upper"] = draws.quantile((1 + level) / 2)
-    return table
-
-
-def _without_whole_curves(plan: Plan, times: np.ndarray, grid: ArrayLike | None) -> Plan:
+def _fitted_to(
+    plan: Plan, source: Predictions, times: np.ndarray | None, grid: ArrayLike | None
+) -> Plan:
     """Fit `plan` to predictions that exist only at `times`."""
+    index = None if source.table is None else source.table.breaks
+    if index is None or times is None or not np.isin(index, times).all():
+        return plan
     if plan.optional:
-        kept = tuple(name for name in plan.metrics if name not in OF_WHOLE_CURVES)
-        return plan._replace(metrics=kept, grid=np.empty(0))
-    if {"c_index", "antolini_c"} & set(plan.metrics):
+        return plan.without("grid", "curves")
+    if plan.reads("curves"):
         raise ValueError(
             "c_index and antolini_c need whole curves, but the predictions are only at `times`. "
             "Give the model, or a time x subject DataFrame, and leave `times` out."
         )
-    if "integrated_brier" not in plan.metrics:
+    if not plan.reads("grid"):
         return plan
     points = plan.times if grid is None else plan.grid
     if len(points) < 2 or not np.isin(points, times).all():
@@ -120,11 +159,18 @@ def _without_whole_curves(plan: Plan, times: np.ndarray, grid: ArrayLike | None)
 
 
 def _resampled(
-    scorer: Scorer, subjects: np.ndarray, n_draws: int, rng: np.random.Generator
-) -> pd.DataFrame:
-    """Return a row of scores for each resample of the subjects."""
-    n_subjects, rows, draws = subjects.max() + 1, np.arange(len(subjects)), []
+    forecast: Forecast, rows: Validation, n_draws: int, rng: np.random.Generator
+) -> dict[Key, np.ndarray]:
+    """Return each score in each resample of the subjects."""
+    draws: dict[Key, list[float]] = {}
     for _ in range(n_draws):
-        copies = np.bincount(rng.integers(n_subjects, size=n_subjects), minlength=n_subjects)
-        draws.append([s.value for s in scorer.scores(rows.repeat(copies[subjects]), n_subjects)])
-    return pd.DataFrame(draws)
+        n_units = rows.units.max() + 1
+        copies = np.bincount(rng.integers(n_units, size=n_units), minlength=n_units)
+        for key, _, estimate in forecast.scores(rows.repeated(copies[rows.units])):
+            draws.setdefault(key, []).append(estimate.value)
+    return {key: np.array(values) for key, values in draws.items()}
+
+
+def _percentiles(draws: np.ndarray, level: float) -> tuple[float, float]:
+    lower, upper = pd.Series(draws).quantile([(1 - level) / 2, (1 + level) / 2])
+    return lower, upper

@@ -34,13 +34,15 @@ def summarize(
     DataFrame
         A row for each model and score, with ``mean``, ``std`` and ``n_folds`` over the folds and
         the interval from ``lower`` to ``upper``. ``difference`` is the mean over folds of the
-        model minus the reference, with its ``t`` and two-sided ``p_value``, which is not
-        adjusted for the number of tests.
+        model minus the reference, with its ``t``, its two-sided ``p_value``, which is not
+        adjusted for the number of tests, and its interval from ``difference_lower`` to
+        ``difference_upper``. ``events``, ``at_risk`` and ``excluded`` are means over the folds.
     """
     check_level(level)
     scores = as_pandas(scores)
     keys = [key for key in _KEYS if key in scores]
-    scores = select_columns(scores, ["model", "fold", *keys, "value", "n_train", "n_test"])
+    counts = [name for name in ("events", "at_risk", "excluded") if name in scores]
+    scores = select_columns(scores, ["model", "fold", *keys, "value", "n_train", "n_test", *counts])
     models = list(scores["model"].unique())
     reference = models[0] if reference is None else reference
     if reference not in models:
@@ -60,7 +62,10 @@ def summarize(
     table["lower"], table["upper"] = table["mean"] - reach, table["mean"] + reach
 
     gap = folds["difference"].agg(["mean", "std", "count"])
-    t = gap["mean"] / (gap["std"] * np.sqrt(1 / gap["count"] + overlap))
+    error = gap["std"] * np.sqrt(1 / gap["count"] + overlap)
+    t, reach = gap["mean"] / error, stdtrit(gap["count"] - 1, (1 + level) / 2) * error
     table["difference"], table["t"] = gap["mean"], t.mask((gap["mean"] == 0) & (gap["std"] == 0), 0)
     table["p_value"] = 2 * stdtr(gap["count"] - 1, -table["t"].abs())
+    table["difference_lower"], table["difference_upper"] = gap["mean"] - reach, gap["mean"] + reach
+    table[counts] = folds[counts].mean()
     return table.reset_index()

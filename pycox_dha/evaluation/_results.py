@@ -1,0 +1,43 @@
+"""What the tables of results share."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from pycox_dha.evaluation._cohort import Estimate, Sample
+from pycox_dha.evaluation._intervals import DIFFERENCE, difference
+
+Record = dict[str, Any]
+T = TypeVar("T")
+
+
+def as_table(records: Iterable[Record], n_causes: int, note: str | None = None) -> pd.DataFrame:
+    """Return a tidy table, with ``model`` only for named models and ``cause`` only for several.
+
+    A `note` on the censoring weights goes in ``attrs["censoring"]``.
+    """
+    table = pd.DataFrame(records)
+    table = table.astype({"cause": "Int64", "time": float}).drop(
+        columns=["cause"] * (n_causes == 1)
+    )
+    if "model" in table and table["model"].isna().all():
+        del table["model"]
+    if note:
+        table.attrs["censoring"] = note
+    return table
+
+
+def reference_of(models: Mapping[Hashable, T], reference: Hashable | None) -> Hashable:
+    """Return the name of the model that others are compared with, by default the first."""
+    return next(iter(models)) if reference is None else reference
+
+
+def against(
+    sample: Sample, estimate: Estimate, reference: Estimate | None, level: float
+) -> dict[str, float]:
+    """Return the columns of a paired difference, which are empty if there is no `reference`."""
+    if reference is None:
+        return dict.fromkeys(DIFFERENCE, np.nan)
+    return dict(zip(DIFFERENCE, difference(sample, estimate, reference, level), strict=True))

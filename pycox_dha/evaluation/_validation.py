@@ -1,0 +1,286 @@
+"""Held-out rows with their censoring weights, against which any predictions can be scored."""
+
+import copy
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import replace
+from functools import cache, cached_property
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from pycox_dha._data.checks import (
+    as_pandas,
+    as_times,
+    as_vector,
+    listed,
+    per_row,
+    refuse_rows,
+)
+from pycox_dha._data.outcome import Outcome, as_outcome, require_events
+from pycox_dha._data.subjects import likely_subjects
+from pycox_dha.evaluation._censoring import Censoring, by_covariates, by_model
+from pycox_dha.evaluation._cohort import Cohort, Estimate, Sample, Study
+from pycox_dha.evaluation._fitting import fit_model, is_unfitted
+from pycox_dha.evaluation._forecast import Samples
+from pycox_dha.evaluation._hosts import (
+    Model,
+    Rows,
+    as_arrays,
+    check_same_rows,
+    count_rows,
+    take_rows,
+)
+from pycox_dha.evaluation._metrics import METRICS
+from pycox_dha.evaluation._plan import reached
+from pycox_dha.evaluation._predictions import Predictions, check_causes
+from pycox_dha.evaluation._predictors import Predictors
+
+CensoringChoice: TypeAlias = Any  # "auto", "km", each row's end of follow-up, or a model
+_ROUNDING = 2.5e-7  # of a time that was once in single precision
+
+
+class Validation:
+    """Fits the censoring model once. The arguments are those of `evaluation.score`.
+
+    Parameters
+    ----------
+    times : optional
+        Horizons, to which a duration less `conditional_after` is rounded if it nearly equals one.
+    stand_in : optional
+        Covariates in which to recognise copies of a row, if `X` is None.
+
+    Attributes
+    ----------
+    rows : shape (n,)
+        The positions of the scored rows: all, or those still followed at `conditional_after`.
+        Every other array of rows, given or returned, has just these.
+    given : Outcome
+        Their outcome on the user's time axis, observed from `conditional_after`.
+    outcome : Outcome
+        The same with times counted from there, and observed from `start`.
+    after : shape (n,), or None
+    likelihood_only
+        What the outcome has that only the likelihood can score, if it has any such thing.
+    start
+        With delayed entry, when sqrt(n) rows have entered. An event among fewer would take over the
+        weights, so scores are for those who are event-free then.
+
+    Examples
+    --------
+    >>> validation = Validation(X, y)
+    >>> value, influence, _ = validation.estimate("auc", risk, time=365, cause=1)
+    """
+
+    def __init__(
+        self,
+        X: Rows,
+        y: object,
+        *,
+        censoring: CensoringChoice = "auto",
+        groups: ArrayLike | None = None,
+        conditional_after: ArrayLike | None = None,
+        times: ArrayLike | None = None,
+        stand_in: Rows = None,
+    ) -> None:
+        check_same_rows(X, y, groups, conditional_after)
+        known = stand_in if X is None else X
+        n_rows = None if known is None else count_rows(known)
+        whole = as_outcome(y, n_causes=None, n_rows=n_rows, groups=groups, intervals=True)
+        self.n_causes, self.n_given = int(whole.events.max()), len(whole)
+        self.rows, self.given = np.arange(len(whole)), whole
+        self.after: np.ndarray | None = None
+        self.outcome, self.start, self.likelihood_only = whole, 0.0, _likelihood_only(whole)
+        self._times = np.empty(0) if times is None else as_times(times)
+        if conditional_after is not None:
+            self._condition(per_row(conditional_after, len(whole), "conditional_after"))
+        if (entry := self.outcome.entry) is not None and not self.likelihood_only:
+            self.start = float(np.sort(entry)[int(np.sqrt(len(entry) - 1))])
+        if entry is not None and self.start:
+            entry, weights = entry * (entry > self.start), self.outcome.weights_or_one
+            weights = weights * (self.outcome.durations > self.start)
+            self.outcome = replace(
+                self.outcome, entry=entry if entry.any() else None, weights=weights
+            )
+        self._X, self._known = X, known
+        self._choice = self._checked(censoring, y)
+        self._studies: dict[bool, Study] = {}
+        self._samples: dict[tuple[float | None, int | None], Sample] = {}
+
+    @cached_property
+    def units(self) -> np.ndarray:
+        """A number for each row, which a subject's rows and likely copies share."""
+        outcome = self.given
+        if self._known is None:
+            return np.arange(len(outcome)) if outcome.subjects is None else outcome.subjects
+        arrays = [array[self.rows] for array in as_arrays(self._known)]
+        if outcome.entry is not None:  # Only `groups` can say that rows make up one history.
+            arrays, outcome = [*arrays, outcome.entry[:, None]], replace(outcome, entry=None)
+        return likely_subjects(arrays, outcome)
+
+    @cached_property
+    def censoring(self) -> Censoring:
+        """The fitted censoring model."""
+        choice, outcome = "km" if self.likelihood_only else self._choice, self.outcome
+        predictors = Predictors(self._X, self.rows, outcome, self.after)
+        if isinstance(choice, np.ndarray):
+            return by_covariates(outcome, predictors, self.units, choice)
+        if isinstance(choice, str):
+            return Censoring() if choice == "km" else by_covariates(outcome, predictors, self.units)
+        if not is_unfitted(choice):
+            source = Predictions(choice, self._X)
+            return by_model(outcome, self.predictions(source, start=0.0))
+        X = take_rows(self._X, self.rows)
+        if isinstance(table := as_pandas(X), pd.DataFrame) and (leaks := predictors.leaks()):
+            X = table.drop(columns=leaks, errors="ignore")
+        # An event leaves just before any censoring at its own time.
+        durations = outcome.durations * (1 - _ROUNDING * (outcome.events > 0))
+        exits = Outcome(durations, (outcome.events == 0) * 1, None, outcome.weights)
+        if not exits.events.any():
+            return Censoring()
+        return by_model(outcome, Predictions(fit_model(choice, X, exits, outcome.subjects, 0), X))
+
+    @property
+    def note(self) -> str:
+        """What the weights are, in words."""
+        return self.censoring.note + f", from time {self.start:g}" * bool(self.start)
+
+    def predictions(self, source: Predictions, start: float | None = None) -> Predictions:
+        """Return what `source`, of all rows, predicts for the scored ones from their start."""
+        if source.n_rows != self.n_given:
+            raise ValueError(
+                f"y has {self.n_given} rows, but the predictions have {source.n_rows}."
+            )
+        source = source if len(self.rows) == self.n_given else source.take(self.rows)
+        return source.given(self.after, self.start if start is None else start)
+
+    def take(self, rows: np.ndarray) -> Self:
+        """Return the validation of these ascending `rows` of `X`, with the same censoring."""
+        kept, positions = np.intersect1d(self.rows, rows, return_indices=True)[1:]
+        part = copy.copy(self)
+        part.rows, part.n_given, part._studies, part._samples = positions, len(rows), {}, {}
+        part.given, part.outcome = self.given.take(kept), self.outcome.take(kept)
+        part.after = None if self.after is None else self.after[kept]
+        part.units, part.censoring = pd.factorize(self.units[kept])[0], self.censoring.take(kept)
+        return part
+
+    def sample(self, time: float | None, cause: int | None = 1) -> Sample:
+        """Return the weighted outcomes at a horizon, or with no `time` the plain ones."""
+        if (time, cause) not in self._samples:
+            outcome = self.given if time is None else self.outcome
+            if (is_plain := time is None) not in self._studies:
+                censoring = Censoring() if is_plain else self.censoring
+                self._studies[is_plain] = Study(self.outcome, censoring, self.units)
+            mass = outcome.weights_or_one
+            kept = mass > 0 if time is None else self.censoring.followable(outcome, time)
+            cohort, n_excluded = (
+                Cohort(self._studies[is_plain], mass * kept),
+                int(np.count_nonzero(mass * ~kept)),
+            )
+            horizon = np.inf if time is None else time
+            self._samples[time, cause] = Sample(cohort, horizon, cause, n_excluded)
+        return self._samples[time, cause]
+
+    def repeated(self, copies: np.ndarray) -> Samples:
+        """Return `sample` for so many copies of each row, as in a resample or a risk group."""
+        return cache(lambda time, cause: self.sample(time, cause).within(copies))
+
+    def risks(self, source: Predictions, times: ArrayLike) -> Iterator[tuple[Sample, np.ndarray]]:
+        """Yield the sample and the risks, shape (n,), for each cause and each distinct time."""
+        if self.likelihood_only:
+            raise ValueError(
+                f"Risks by a horizon are not valid with {self.likelihood_only}. Use `score`, which "
+                "gives the held-out log-likelihood."
+            )
+        times = reached(times, self.outcome.durations.max())
+        risks = (1 - source.at(times).astype(float)).clip(0, 1)
+        check_causes(len(risks), self.n_causes)
+        for cause, column in np.ndindex(self.n_causes, len(times)):
+            yield self.sample(times[column], cause + 1), risks[cause, column]
+
+    def estimate(self, metric: str, risk: np.ndarray, time: float, cause: int = 1) -> Estimate:
+        """Return a metric of each row's `risk` of `cause` by `time`, with each row's influence."""
+        return METRICS[metric].compute(self.sample(time, cause), np.asarray(risk, float))
+
+    def _condition(self, after: np.ndarray) -> None:
+        self.rows = np.flatnonzero((self.given.durations > after) | (after == 0))
+        if not len(self.rows):
+            raise ValueError(
+                "No row is followed past its conditional_after. Count the durations in y from the "
+                "origin, and not from there."
+            )
+        given, self.after = require_events(self.given.take(self.rows)), after[self.rows]
+        entry = np.maximum(given.entry_or_zero, self.after)
+        self.given = replace(given, entry=entry if entry.any() else None)
+        left, late = _from(self.after, given.durations, self._times), entry - self.after
+        self.outcome = replace(given, durations=left, entry=late if late.any() else None)
+
+    def _checked(self, censoring: CensoringChoice, y: object) -> CensoringChoice:
+        """Return the choice of censoring model, with known ends as an array on our time axis."""
+        if isinstance(censoring, str) and censoring in ("auto", "km"):
+            return censoring
+        if censoring is None or np.isscalar(censoring):
+            raise ValueError(
+                "censoring must be 'auto', 'km', each row's end of follow-up, or a model of the "
+                f"time to censoring, but is {censoring!r}."
+            )
+        if self.outcome.entry is not None:
+            raise ValueError("With delayed entry, censoring must be 'auto' or 'km'.")
+        is_vector = isinstance(censoring, list | tuple) or hasattr(censoring, "__array__")
+        if isinstance(censoring, pd.DataFrame) or not is_vector:
+            return censoring
+        check_same_rows(self._X, y, censoring)
+        ends = as_vector(censoring, "censoring")
+        if len(ends) != self.n_given:
+            raise ValueError(
+                f"censoring has {len(ends)} ends of follow-up for {self.n_given} rows."
+            )
+        ends, durations = ends[self.rows], self.given.durations
+        advice = "Give the time at which follow-up would have ended, on the axis of the durations."
+        refuse_rows(
+            ends < durations * (1 - _ROUNDING), ends, "censoring is before the duration", advice
+        )
+        if (ends <= durations)[self.given.events > 0].all() and len(np.unique(ends)) > 2:
+            raise ValueError(f"censoring equals the duration of every event. {advice}")
+        left = ends if self.after is None else _from(self.after, ends, self._times)
+        return np.where(ends > durations * (1 + _ROUNDING), left, self.outcome.durations)
+
+
+def _from(after: np.ndarray, ends: np.ndarray, horizons: np.ndarray) -> np.ndarray:
+    """Return ``ends - after``, in which rounding must not leave 0.8 - 0.7 short of 0.1."""
+    left = ends - after
+    for horizon in horizons:
+        left[np.abs(left - horizon) <= _ROUNDING * ends] = horizon
+    return left
+
+
+def _likelihood_only(outcome: Outcome) -> str | None:
+    if outcome.upper is not None:
+        return "interval censoring ('lower' and 'upper')"
+    subjects = outcome.subjects
+    if outcome.entry is not None and subjects is not None and subjects.max() + 1 < len(subjects):
+        return "start-stop rows (to score forecasts from them, see `landmark_table`)"
+    return None
+
+
+def prepare(
+    model: Model | Mapping[Hashable, Model],
+    X: Rows,
+    y: object,
+    times: np.ndarray | None,
+    reference: Hashable | None = None,
+    **options: Any,
+) -> tuple[Validation, dict[Hashable, Predictions]]:
+    """Return the held-out rows, and the predictions of each model. A lone one is named None."""
+    models = model if isinstance(model, Mapping) else {None: model}
+    if not models:
+        raise ValueError("The dict of models is empty.")
+    if reference is not None and reference not in models:
+        names = f"one of {listed(models)}" if models is model else "left out for one model"
+        raise ValueError(f"reference must be {names}, but is {reference!r}.")
+    sources = {name: Predictions(each, X, y, times) for name, each in models.items()}
+    table = next(iter(sources.values())).table
+    stand_in = None if table is None else table.values[:, -1].T
+    validation = Validation(X, y, times=times, stand_in=stand_in, **options)
+    return validation, {name: validation.predictions(source) for name, source in sources.items()}
