@@ -185,7 +185,8 @@ def agreement() -> None:
             }
             theirs = dca(rows, "event", ["risk"], **options).query("model == 'risk'")["net_benefit"]
             gaps = np.abs(ours["net_benefit"] - theirs.to_numpy(float))
-            print(f"  net benefit {gaps.max():.1e} at {gaps.count()} of {len(gaps)} thresholds")
+            counts = f"{ours['net_benefit'].count()} and {theirs.count()} of {len(gaps)}"
+            print(f"  net benefit {gaps.max():.1e}; defined here and there at {counts} thresholds")
 
 
 def speed() -> None:

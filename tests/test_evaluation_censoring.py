@@ -46,13 +46,15 @@ def test_tied_rows_get_rs_scores():
     uno_c = [0.740604274134, 0.703133090483, 0.681248968579]
     brier = [0.0955506554878, 0.1945608331494, 0.2366707310578]
     auc = [0.757953340403, 0.768773169023, 0.791891513349]
-    table = score(1 - risk, None, (durations, causes > 0), times=times, n_bootstrap=500)
+    options = {"times": times, "metrics": WEIGHTED[:3]}
+    table = score(1 - risk, None, (durations, causes > 0), n_bootstrap=500, **options)
     np.testing.assert_allclose(table["value"], uno_c + brier + auc, rtol=1e-10)
     errors = [0.01413, 0.01399, 0.01598, 0.04813, 0.03722, 0.05375]
     np.testing.assert_allclose((table["upper"] - table["lower"])[3:] / 3.92, errors, rtol=0.15)
     ev = EvalSurv(pd.DataFrame(1 - risk.T, times), durations, causes > 0, "km")
     np.testing.assert_allclose(ev.brier_score(times), brier, rtol=1e-10)
-    by_cause = score(np.stack([risk, risk], axis=1), None, (durations, causes), times=times)
+    options["metrics"] = "brier"
+    by_cause = score(np.stack([risk, risk], axis=1), None, (durations, causes), **options)
     first = [0.0595506554878, 0.1432227786074, 0.2164046153894]
     second = [0.0623506554878, 0.1469874991759, 0.2272612971175]
     np.testing.assert_allclose(by_cause["value"], first + second, rtol=1e-10)
@@ -103,12 +105,17 @@ def test_a_fold_and_a_risk_group_are_weighted_by_their_own_censoring():
     train, test = np.arange(2000), np.arange(2000, 4000)
     rank = X["rate"].iloc[test].rank().to_numpy()
     exits[train], exits[test[rank > 1500]] = 40, 2
-    options = {"times": 3, "cv": [(train, test)], "verbose": False}
+    options = {"times": 3, "censoring": "km", "cv": [(train, test)], "verbose": False}
     y = seen(lived, exits)
 
     def alone(rows):
         table = score(
-            Truth(), X.iloc[rows], seen(lived[rows], exits[rows]), times=3, metrics="brier"
+            Truth(),
+            X.iloc[rows],
+            seen(lived[rows], exits[rows]),
+            times=3,
+            metrics="brier",
+            censoring="km",
         )
         return pytest.approx(table["value"].item(), rel=1e-5)
 

@@ -28,6 +28,7 @@ from pycox_dha.evaluation import compare, compare_risk_groups, score, summarize
 from pycox_dha.nets import TwoTowerNet
 
 QUICK = {"cv": 2, "n_repeats": 1, "verbose": False}
+COUNTS = ["n", "events", "at_risk", "excluded"]
 ONE_SPLIT = [(np.arange(200), np.arange(200, 300))]
 
 
@@ -91,7 +92,16 @@ def test_every_kind_of_cox_model_agrees_on_a_raw_table():
         "pycox": linear_pycox,
     }
     scores = compare(models, X, y, **QUICK)
-    assert list(scores) == ["model", "fold", "metric", "time", "value", "n_train", "n_test"]
+    assert list(scores) == [
+        "model",
+        "fold",
+        "metric",
+        "time",
+        "value",
+        "n_train",
+        "n_test",
+        *COUNTS,
+    ]
     assert scores["value"].notna().all()
     assert means(scores, "c_index").min() > 0.7
     for metric in ("uno_c", "brier", "auc", "integrated_brier", "c_index", "antolini_c"):
@@ -188,7 +198,14 @@ def test_rare_events_and_few_distinct_times_are_scored_in_every_fold():
         (lambda X, y: {"X": X.assign(t=y["time"], e=y["event"])}, "'t' of X equals the durations"),
         (lambda X, y: {"X": X[1:]}, "covariates have 299"),
         (lambda X, y: {"y": (y["time"], y["event"] + 1)}, "subtract 1.*competing risks"),
-        (lambda X, y: {"y": (y["time"], y["event"], y["time"] / 2)}, "no `log_likelihood`"),
+        (lambda X, y: {"metrics": "log_likelihood"}, "no `log_likelihood`"),
+        (
+            lambda X, y: {
+                "y": (y["time"], y["event"], y["time"] / 2),
+                "models": {"a": CoxPHSurvivalAnalysis()},
+            },
+            "with delayed entry",
+        ),
         (lambda X, y: {"y": (y["time"], y["event"], y["time"] / 2), "groups": X.index}, "overlap"),
         (lambda X, y: {"times": y["time"].max() - 1e-6}, "give earlier times"),
         (lambda X, y: {"cv": 1}, "cv must be"),
@@ -216,6 +233,8 @@ def test_the_corrected_t_test_in_closed_form():
     assert [b["difference"], b["t"], b["p_value"]] == pytest.approx([3, t, p_value])
     assert [a["mean"], a["std"], a["n_folds"]] == pytest.approx([6, np.sqrt(4 / 3), 4])
     assert a["upper"] == pytest.approx(6 + stats.t.ppf(0.975, 3) * np.sqrt(4 / 3 * 7 / 12))
+    reach = stats.t.ppf(0.975, 3) * 3 / t
+    assert [b["difference_lower"], b["difference_upper"]] == pytest.approx([3 - reach, 3 + reach])
     assert np.isnan(a["p_value"])
     assert same["p_value"] == pytest.approx(1)
     with pytest.raises(ValueError, match="reference must be one of 'a', 'b', 'same'"):

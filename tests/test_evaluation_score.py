@@ -22,6 +22,7 @@ from pycox_dha import EvalSurv, ExtrapolationWarning, Target
 from pycox_dha._pycox import pycox
 from pycox_dha.evaluation import calibration, score
 
+CALIBRATION = ["observed_expected", "calibration_slope", "ici"]
 TIMES = np.array([2.0, 4.0, 7.0])
 
 
@@ -121,7 +122,7 @@ def test_a_test_time_past_the_training_rows_is_kept():
     with pytest.raises(ValueError, match="largest observed time"):
         host.brier_score(train, y, surv, TIMES)
     table = score(surv, None, y, y_train=train, times=TIMES)
-    assert set(table["metric"]) == {"uno_c", "brier", "auc"}
+    assert set(table["metric"]) == {"uno_c", "brier", "auc", "ipa", *CALIBRATION}
     expected = host.brier_score(y, y, surv, TIMES)[1]
     np.testing.assert_allclose(values(table, "brier"), expected)
 
@@ -259,16 +260,16 @@ def test_the_bootstrap_matches_the_standard_error_and_draws_whole_subjects():
     assert width == pytest.approx(2 * 1.96 * errors.std() / 20, rel=0.1)
     rows = np.arange(400).repeat(4)
     pd.testing.assert_frame_equal(
-        score(Truth(), X.iloc[rows], y[rows], groups=rows, **options), table
+        score(Truth(), X.iloc[rows], y[rows], groups=rows, **options).iloc[:, :5], table.iloc[:, :5]
     )
     np.testing.assert_array_equal(np.random.get_state()[1], state)  # noqa: NPY002
-    every = score(Truth(), *cohort(), n_bootstrap=30)
+    every = score(Truth(), *cohort(), n_bootstrap=30).query("metric != 'ici'")
     assert ((every["lower"] < every["value"]) & (every["value"] < every["upper"])).all()
 
 
 def test_brier_by_cause_estimates_the_uncensored_error():
     y, incidence, (times, causes) = competing(40_000)
-    table = score(incidence, None, y, times=TIMES)
+    table = score(incidence, None, y, times=TIMES, metrics="brier")
     happened = (causes[:, None] == [1, 2])[..., None] & (times[:, None, None] <= TIMES)
     assert list(table["cause"]) == [1, 1, 1, 2, 2, 2]
     expected = ((incidence - happened) ** 2).mean(axis=0).ravel()
@@ -281,7 +282,7 @@ def test_deephit_is_scored_by_cause():
     net = torch.nn.Sequential(torch.nn.Linear(2, 8), torch.nn.Unflatten(1, (2, 4)))
     model = pycox.models.DeepHit(net, duration_index=np.array([0, 2, 5, 15]))
     incidence = model.predict_cif(x)[:, [1, 1, 2]].transpose(2, 0, 1)
-    expected = score(incidence, None, y, times=TIMES)
+    expected = score(incidence, None, y, times=TIMES, metrics="brier")
     pd.testing.assert_frame_equal(score(model, x, y, times=TIMES, metrics="brier"), expected)
     with pytest.raises(ValueError, match="only 0 and 1"):
         score(model, x, (y["duration"], y["event"] > 0))
@@ -316,10 +317,12 @@ def test_start_stop_rows_get_the_likelihood_of_their_subjects():
     "metric", ["uno_c", "brier", "auc", "integrated_brier", "c_index", "antolini_c"]
 )
 def test_a_metric_that_is_not_valid_for_the_outcome_is_refused(metric):
-    X, y = cohort(400)
-    with pytest.raises(ValueError, match="not valid with delayed entry"):
-        score(Truth(), X, (y["time"], y["event"], y["time"] / 2), metrics=metric)
-    message = "subtract 1.*competing risks" if "brier" in metric else "not valid with competing"
+    X, _ = cohort(400)
+    split = np.tile([1.0, 2.0], 200), np.arange(400) % 4 == 1, np.tile([0.0, 1.0], 200)
+    with pytest.raises(ValueError, match=r"not valid with start-stop rows.*landmark_table"):
+        score(Truth(), X, split, groups=np.arange(400) // 2, metrics=metric)
+    whole_curves = metric in ("c_index", "antolini_c")
+    message = "not valid with competing" if whole_curves else "subtract 1.*competing risks"
     with pytest.raises(ValueError, match=message):
         score(Truth(), X, competing()[0], metrics=metric)
 
@@ -335,7 +338,14 @@ def test_a_metric_that_is_not_valid_for_the_outcome_is_refused(metric):
         (lambda X, y: {"n_bootstrap": True}, "whole number"),
         (lambda X, y: {"y": y[1:]}, "299 rows"),
         (lambda X, y: {"y": (y["time"], 0 * y["time"])}, "no events"),
-        (lambda X, y: {"y": (y["time"], y["event"], None, y["time"])}, "no sample weights"),
+        (lambda X, y: {"censoring": "cox"}, "censoring must be"),
+        (lambda X, y: {"censoring": y["time"] / 2}, "before the duration"),
+        (lambda X, y: {"censoring": y["time"]}, "equals the duration of every event"),
+        (lambda X, y: {"censoring": [30, 30]}, "2 ends of follow-up"),
+        (lambda X, y: {"conditional_after": y["time"]}, "No row is followed past"),
+        (lambda X, y: {"reference": "Cox"}, "left out for one model"),
+        (lambda X, y: {"model": {"a": Truth()}, "reference": "b"}, "one of 'a'"),
+        (lambda X, y: {"model": {}}, "empty"),
         (lambda X, y: {"y": (pd.Series(y["time"])[::-1], y["event"])}, "different orders"),
         (lambda X, y: {"X": X.mask(X > 2), "metrics": "brier"}, "NaN"),
         (lambda X, y: {"X": X.mask(X > 2)}, "NaN"),
@@ -390,8 +400,8 @@ def test_calibration_at_the_edges():
     np.testing.assert_allclose(table[["observed", "lower", "upper"]], expected)
     with pytest.raises(ValueError, match="follow-up in y ends at 9"):
         calibration(surv, None, y, 10)
-    with pytest.raises(ValueError, match="not valid with delayed entry"):
-        calibration(surv, None, (*y, y[0] / 2), 5)
+    with pytest.raises(ValueError, match="not valid with interval censoring"):
+        calibration(surv, None, pd.DataFrame({"lower": y[0], "upper": y[0] + 1}), 5)
 
 
 def test_reports_do_not_import_torch():

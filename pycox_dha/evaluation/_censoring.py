@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 from scipy.special import logsumexp
 
 from pycox_dha._data.checks import ExtrapolationWarning, listed
@@ -16,9 +15,11 @@ from pycox_dha.evaluation._predictions import Predictions
 from pycox_dha.evaluation._predictors import Predictors
 
 _KNOTS = 40
-_LEAST_LOG = -50.0
+_LEAST_LOG = -300.0
 _LEAST_EXITS = 10  # from which to look for their predictors
-_LEAST_SHORTFALL = 0.005  # of the rows, from which those that nobody stands for are left out
+_STRAYS = 0.01  # of the usual rate of lasting to a horizon, below which rows are said not to last
+_SLIM_CHANCE, _SHORTFALL = 0.1, 0.005
+_ENTRY_TAILS = 0.025  # of each column, over which the model of entry is held level
 
 
 class Clock:
@@ -99,32 +100,37 @@ class Censoring:
     def followable(self, outcome: Outcome, time: float) -> np.ndarray:
         """Flag the rows that could have been followed to `time`, shape (n,).
 
-        The doubtful rows are those less likely to last than every row that did. In any set of
-        rows, the inverse chances of the known outcomes should add up to its size. The doubtful are
-        left out if theirs fall short by three standard errors.
+        Line the rows up by their chance of lasting so long. The first few are doubtful if next to
+        none of them did, and most had a chance under 10%. That does no harm if their events come
+        first. They are left out if their follow-up ends with 10 rows, and 0.5% of all, event-free.
         """
         kept = np.ones(len(outcome), bool) if self.ends is None else self.ends >= time
-        if self.uncensored is None:
-            return kept
-        chances = np.exp(self._before(self.uncensored, time), dtype=float)
-        floor, entry = chances.mean() / _most_weight(len(outcome)), outcome.entry_or_zero
-        is_case = (outcome.events > 0) & (outcome.durations <= time)
-        lasted = kept & (outcome.durations >= time) & (entry < time) & ~is_case & (chances > floor)
-        doubtful = kept & (chances < chances[lasted].min(initial=1) * (1 - 1e-6))
-        rows = np.flatnonzero(doubtful & (entry < time))
-        first, last = (
-            self.uncensored[self.clock.nearest(t[rows]), rows]
-            for t in (np.where(entry > 0, entry * (1 + 1e-15), 0), outcome.durations)
+        mass = outcome.weights_or_one * kept * (outcome.entry_or_zero < time)
+        lasted = mass * np.where(
+            outcome.events, outcome.durations > time, outcome.durations >= time
         )
-        known = is_case[rows] * np.minimum(np.exp(first - last, dtype=float), 1 / floor)
-        gaps = outcome.weights_or_one[rows] * (1 - known)
-        least = max(3 * np.sqrt(gaps @ gaps), _LEAST_SHORTFALL * outcome.weights_or_one.sum())
-        return kept & ~doubtful if lasted.any() and gaps.sum() > least else kept
+        if self.uncensored is None or not lasted.any():
+            return kept
+        logs = self._before(self.uncensored, time)
+        levels = np.unique(logs, return_inverse=True)[1]
+        surplus = np.bincount(levels, _STRAYS * mass / mass.sum() - lasted / lasted.sum())
+        doubtful = levels < np.append(0, surplus.cumsum()).argmax()
+        rows = np.flatnonzero(doubtful * mass)
+        if not len(rows) or np.median(logs[rows]) > np.log(_SLIM_CHANCE):
+            return kept
+        sets, ones = RiskSets(outcome.take(rows)), np.ones(len(rows))
+        steps = (sets.times <= time) & (sets.at_risk(ones) >= 5)
+        left = np.prod(1 - sets.events(mass[rows])[steps] / sets.at_risk(mass[rows])[steps])
+        is_short = left * len(rows) >= 10 and left * mass[rows].sum() > _SHORTFALL * mass.sum()
+        return kept & ~doubtful if is_short else kept
 
     def _before(self, logs: np.ndarray, time: float) -> np.ndarray:
         position = float(self.clock.position(time))
         low, high = logs[int(position)], logs[int(np.ceil(position))]
         return low + position % 1 * (high - low)
+
+
+KAPLAN_MEIER = Censoring()
 
 
 def by_covariates(
@@ -151,8 +157,9 @@ def by_covariates(
     uncensored, names = _log_survival(leaving, knots, predictors, units)
     observed = uncensored
     if late is not None:
+        # Frail rows are gone before the last entries, so little is known of the tails.
         back = 1 - shares[(first - 1).clip(0)], (first > 0) * 1, 1 - shares[last], outcome.weights
-        entered, others = _log_survival(Outcome(*back), 1 - knots, predictors, units)
+        entered, others = _log_survival(Outcome(*back), 1 - knots, predictors, units, _ENTRY_TAILS)
         names = list(dict.fromkeys(names + others))
         arrivals = np.diff(np.exp(entered), axis=0, prepend=0).clip(1e-30)
         midway = (uncensored + np.vstack([uncensored[:1], uncensored[:-1]])) / 2
@@ -175,7 +182,7 @@ def by_model(outcome: Outcome, source: Predictions) -> Censoring:
             curves = source.at(clock.changes[clock.knots[1:] - 1])
         if len(curves) > 1:
             raise ValueError("censoring has several causes. Its one event is being censored.")
-        logs[1:] = np.log(curves[0].clip(np.exp(_LEAST_LOG), 1))
+        logs[1:] = np.log(curves[0].astype(float).clip(np.exp(_LEAST_LOG), 1))
     return Censoring(clock, logs, logs, note="The model given as `censoring`")
 
 
@@ -183,7 +190,7 @@ def _lost(outcome: Outcome) -> np.ndarray:
     """Flag the censored rows. Those at the very end leave nobody to stand for them."""
     times = outcome.durations
     is_seen = (times > outcome.entry_or_zero) | (outcome.entry_or_zero == 0)
-    return (outcome.events == 0) & (times < times.max()) & is_seen
+    return (outcome.events == 0) & (times < times.max()) & is_seen & (outcome.weights_or_one > 0)
 
 
 def _most_weight(n_rows: int) -> float:
@@ -192,7 +199,11 @@ def _most_weight(n_rows: int) -> float:
 
 
 def _log_survival(
-    process: Outcome, times: np.ndarray, predictors: Predictors, units: np.ndarray
+    process: Outcome,
+    times: np.ndarray,
+    predictors: Predictors,
+    units: np.ndarray,
+    tails: float = 0.0,
 ) -> tuple[np.ndarray, list[Hashable]]:
     """Return shape (times, n) and the columns behind it, or (times, 1) and none."""
     weights = process.weights_or_one
@@ -205,7 +216,9 @@ def _log_survival(
         return logs[np.searchsorted(sets.times, times, "right"), None], []
     from pycox_dha._estimators import DHASurvivalAnalysis
 
-    x = pd.DataFrame(np.hstack(list(columns.values())))
+    x = np.hstack(list(columns.values()))
+    low, high = np.quantile(x, [tails, 1 - tails], axis=0)
+    x = np.where(low < high, x.clip(low, high), x)
     groups = units if process.entry is None else np.arange(len(units))  # copies would overlap
     model = DHASurvivalAnalysis(layers="additive", random_state=0).fit(x, process, groups=groups)
     with warnings.catch_warnings(action="ignore", category=ExtrapolationWarning):

@@ -169,7 +169,7 @@ class _Comparison(NamedTuple):
 
     def held_out(self, fold: int) -> tuple[Rows, Validation]:
         test = np.sort(self.splits[fold][1])
-        return take_rows(self.X, test), self.validation.take(test)
+        return take_rows(self.X, test), self.validation.take(test, self.plan.horizons)
 
     def forecast(
         self, fold: int, name: Hashable, fitted: Model, X: Rows, rows: Validation
@@ -234,7 +234,9 @@ def _run(
     verbose: bool,
     unit: str,
 ) -> pd.DataFrame:
-    note = study.validation.note  # This fits the censoring model, once for all processes.
+    for horizon in study.plan.horizons:
+        study.validation.weights_at(horizon)  # once, and not in each process
+    note = study.validation.note if len(study.plan.horizons) else None
     parts = Parallel(n_jobs, return_as="generator")(delayed(job)(study, *a) for a in arguments)
     progress = tqdm(parts, "Cross-validating", len(arguments), disable=not verbose, unit=unit)
     return as_table((record for part in progress for record in part), study.plan.n_causes, note)

@@ -34,6 +34,11 @@ class Plan(NamedTuple):
     grid: np.ndarray
     n_causes: int
 
+    @property
+    def horizons(self) -> np.ndarray:
+        """The times that need censoring weights: `times`, and the end of `grid`."""
+        return np.union1d(self.times, self.grid[-1:])
+
     def reads(self, kind: str) -> bool:
         """Tell whether some metric takes this kind of prediction."""
         return any(METRICS[name].reads == kind for name in self.metrics)

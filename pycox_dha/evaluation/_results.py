@@ -19,9 +19,9 @@ def as_table(records: Iterable[Record], n_causes: int, note: str | None = None) 
     A `note` on the censoring weights goes in ``attrs["censoring"]``.
     """
     table = pd.DataFrame(records)
-    table = table.astype({"cause": "Int64", "time": float}).drop(
-        columns=["cause"] * (n_causes == 1)
-    )
+    table = table.astype(
+        {"cause": "Int64" if table["cause"].isna().any() else int, "time": float}
+    ).drop(columns=["cause"] * (n_causes == 1))
     if "model" in table and table["model"].isna().all():
         del table["model"]
     if note:

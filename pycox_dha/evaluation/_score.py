@@ -108,7 +108,7 @@ def score(
     for name in dict.fromkeys([reference, *sources]):
         source = sources[name]
         own = _fitted_to(plan, source, times, grid)
-        needed = np.concatenate([own.times, own.grid])
+        needed = own.horizons
         if len(needed) and (y_train is None or source.model is None or rows.after is not None):
             source.warn_past(needed.max())
         forecast = Forecast(source, own, rows.outcome, rows.given)
@@ -130,7 +130,7 @@ def score(
                 if name == reference:
                     baseline[key] = estimate, draws.get(key, np.empty(0))
             records[name].append(record)
-    note = rows.note if len(plan.times) + len(plan.grid) else None
+    note = rows.note if len(plan.horizons) else None
     return as_table((r for part in records.values() for r in part), plan.n_causes, note)
 
 

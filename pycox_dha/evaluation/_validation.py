@@ -1,7 +1,7 @@
 """Held-out rows with their censoring weights, against which any predictions can be scored."""
 
 import copy
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any, Self, TypeAlias
@@ -20,7 +20,7 @@ from pycox_dha._data.checks import (
 )
 from pycox_dha._data.outcome import Outcome, as_outcome, require_events
 from pycox_dha._data.subjects import likely_subjects
-from pycox_dha.evaluation._censoring import Censoring, by_covariates, by_model
+from pycox_dha.evaluation._censoring import KAPLAN_MEIER, Censoring, by_covariates, by_model
 from pycox_dha.evaluation._cohort import Cohort, Estimate, Sample, Study
 from pycox_dha.evaluation._fitting import fit_model, is_unfitted
 from pycox_dha.evaluation._forecast import Samples
@@ -104,8 +104,10 @@ class Validation:
                 self.outcome, entry=entry if entry.any() else None, weights=weights
             )
         self._X, self._known = X, known
+        self._predictors = Predictors(X, self.rows, self.outcome, self.after)
         self._choice = self._checked(censoring, y)
-        self._studies: dict[bool, Study] = {}
+        self._horizons: dict[float, tuple[Censoring, np.ndarray]] = {}
+        self._studies: dict[Censoring, Study] = {}
         self._samples: dict[tuple[float | None, int | None], Sample] = {}
 
     @cached_property
@@ -123,11 +125,13 @@ class Validation:
     def censoring(self) -> Censoring:
         """The fitted censoring model."""
         choice, outcome = "km" if self.likelihood_only else self._choice, self.outcome
-        predictors = Predictors(self._X, self.rows, outcome, self.after)
+        predictors = self._predictors
         if isinstance(choice, np.ndarray):
             return by_covariates(outcome, predictors, self.units, choice)
         if isinstance(choice, str):
-            return Censoring() if choice == "km" else by_covariates(outcome, predictors, self.units)
+            return (
+                KAPLAN_MEIER if choice == "km" else by_covariates(outcome, predictors, self.units)
+            )
         if not is_unfitted(choice):
             source = Predictions(choice, self._X)
             return by_model(outcome, self.predictions(source, start=0.0))
@@ -138,7 +142,7 @@ class Validation:
         durations = outcome.durations * (1 - _ROUNDING * (outcome.events > 0))
         exits = Outcome(durations, (outcome.events == 0) * 1, None, outcome.weights)
         if not exits.events.any():
-            return Censoring()
+            return KAPLAN_MEIER
         return by_model(outcome, Predictions(fit_model(choice, X, exits, outcome.subjects, 0), X))
 
     @property
@@ -155,31 +159,50 @@ class Validation:
         source = source if len(self.rows) == self.n_given else source.take(self.rows)
         return source.given(self.after, self.start if start is None else start)
 
-    def take(self, rows: np.ndarray) -> Self:
-        """Return the validation of these ascending `rows` of `X`, with the same censoring."""
+    def take(self, rows: np.ndarray, times: Iterable[float]) -> Self:
+        """Return the validation of these ascending `rows` of `X`, at horizons among `times`.
+
+        It keeps the censoring model of all rows, and has a product-limit estimate of its own.
+        """
         kept, positions = np.intersect1d(self.rows, rows, return_indices=True)[1:]
-        part = copy.copy(self)
+        part, horizons = copy.copy(self), {time: self.weights_at(time) for time in times}
         part.rows, part.n_given, part._studies, part._samples = positions, len(rows), {}, {}
         part.given, part.outcome = self.given.take(kept), self.outcome.take(kept)
         part.after = None if self.after is None else self.after[kept]
-        part.units, part.censoring = pd.factorize(self.units[kept])[0], self.censoring.take(kept)
+        part.units = pd.factorize(self.units[kept])[0]
+        models = {model: model.take(kept) for model in {model for model, _ in horizons.values()}}
+        part._horizons = {time: (models[m], flags[kept]) for time, (m, flags) in horizons.items()}
         return part
+
+    def weights_at(self, time: float) -> tuple[Censoring, np.ndarray]:
+        """Return the censoring model for a horizon, and flag the rows that could be followed to it.
+
+        A smooth model blurs the edge between the others and those, so those get a new fit.
+        """
+        if time not in self._horizons:
+            model, outcome = self.censoring, self.outcome
+            kept = model.followable(outcome, time)
+            ends = np.full(len(kept), np.inf) if model.ends is None else model.ends
+            if isinstance(self._choice, str | np.ndarray) and (~kept & (ends >= time)).any():
+                durations, entry = outcome.durations.clip(max=time), outcome.entry
+                events = outcome.events * (outcome.durations <= time)
+                weights = outcome.weights_or_one * kept * (outcome.entry_or_zero < time)
+                entry = None if entry is None else entry * (weights > 0)
+                so_far = Outcome(durations, events, entry, weights)
+                model = by_covariates(so_far, self._predictors, self.units, ends)
+            self._horizons[time] = model, kept
+        return self._horizons[time]
 
     def sample(self, time: float | None, cause: int | None = 1) -> Sample:
         """Return the weighted outcomes at a horizon, or with no `time` the plain ones."""
         if (time, cause) not in self._samples:
-            outcome = self.given if time is None else self.outcome
-            if (is_plain := time is None) not in self._studies:
-                censoring = Censoring() if is_plain else self.censoring
-                self._studies[is_plain] = Study(self.outcome, censoring, self.units)
-            mass = outcome.weights_or_one
-            kept = mass > 0 if time is None else self.censoring.followable(outcome, time)
-            cohort, n_excluded = (
-                Cohort(self._studies[is_plain], mass * kept),
-                int(np.count_nonzero(mass * ~kept)),
-            )
-            horizon = np.inf if time is None else time
-            self._samples[time, cause] = Sample(cohort, horizon, cause, n_excluded)
+            mass = (self.given if time is None else self.outcome).weights_or_one
+            model, kept = (KAPLAN_MEIER, mass > 0) if time is None else self.weights_at(time)
+            if model not in self._studies:
+                self._studies[model] = Study(self.outcome, model, self.units)
+            cohort = Cohort(self._studies[model], mass * kept)
+            horizon, n_excluded = np.inf if time is None else time, np.count_nonzero(mass * ~kept)
+            self._samples[time, cause] = Sample(cohort, horizon, cause, int(n_excluded))
         return self._samples[time, cause]
 
     def repeated(self, copies: np.ndarray) -> Samples:

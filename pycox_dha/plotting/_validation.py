@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -11,7 +12,7 @@ from matplotlib.axes import Axes
 from pycox_dha._data.checks import as_pandas, check_cause, listed, select_columns
 from pycox_dha.plotting._axes import GUIDE, add_legend, legend_on_top, new_axes, shifts
 
-Tables = pd.DataFrame | Mapping[Hashable, pd.DataFrame]
+Tables: TypeAlias = pd.DataFrame | Mapping[Hashable, pd.DataFrame]
 _HISTOGRAM = 0.16  # of the axes' height
 _LINES = ("-", "--", "-.", ":")  # so that the series can be told apart in grey print
 _MARKERS = "os^D"
@@ -187,7 +188,7 @@ def _series(
 def _histograms(
     ax: Axes, histograms: Sequence[tuple[np.ndarray, np.ndarray, object]], top: float
 ) -> None:
-    """Draw the shares of rows at some evenly spaced risks, in a strip below an observed risk of 0."""
+    """Draw the shares of rows at some evenly spaced risks, in a strip below the other marks."""
     floor, ticks = -_HISTOGRAM * top, ax.get_yticks()
     widths = [x[1] - x[0] if len(x) > 1 else top / 50 for x, _, _ in histograms]
     tallest = max(shares.max() / w for (_, shares, _), w in zip(histograms, widths, strict=True))
