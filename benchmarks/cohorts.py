@@ -54,5 +54,5 @@ def fold_scores(
 ) -> dict[str, float]:
     """Score the test rows' survival at `horizons`: Uno's C and Brier score, averaged over them."""
     options = {"y_train": y[train], "times": horizons(y), "metrics": ["uno_c", "brier"]}
-    scores = evaluation.score(survival, None, y[test], **options)
+    scores = evaluation.score(survival, None, y[test], censoring="km", **options)
     return scores.groupby("metric", sort=False, observed=True)["value"].mean().to_dict()

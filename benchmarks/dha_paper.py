@@ -101,7 +101,13 @@ def cross_validate(models: dict[Any, Any], cohort: str, n_repeats: int) -> pd.Da
     """Score the models on five shared folds, at the quartiles of the event times."""
     X, y = cohorts.load(cohort)
     return compare(
-        models, X, y, times=cohorts.horizons(y), metrics=list(METRICS), n_repeats=n_repeats
+        models,
+        X,
+        y,
+        times=cohorts.horizons(y),
+        metrics=list(METRICS),
+        censoring="km",
+        n_repeats=n_repeats,
     )
 
 
@@ -271,7 +277,7 @@ def prediction_samples(output: Path) -> str:
         exact = fitted.survival(x, times)
         for count in [None, *PREDICTION_SAMPLES]:
             survival, cost = timed(fitted.model_.predict_surv, x, times, n_time_samples=count)
-            scores = score(survival, None, y[test], y_train=y[train], times=times)
+            scores = score(survival, None, y[test], y_train=y[train], times=times, censoring="km")
             means = scores.groupby("metric")["value"].mean()
             points[count] = cost, np.abs(survival - exact).mean()
             rows.append(

@@ -159,7 +159,7 @@ def mgus2() -> None:
         for train, test in KFold(5, shuffle=True, random_state=0).split(X):
             cif, taken = timed(model, X.iloc[train], y.iloc[train], X.iloc[test], times)
             options = {"y_train": y.iloc[train], "times": times, "metrics": "brier"}
-            scores = evaluation.score(cif, None, y.iloc[test], **options)
+            scores = evaluation.score(cif, None, y.iloc[test], censoring="km", **options)
             rows.append([*scores.groupby("cause").value.mean(), taken])
         print(
             "{}: Brier {:.4f} and {:.4f}, {:.1f} s a fold".format(

@@ -77,7 +77,7 @@ def main() -> None:
         for name in args.families:
             for deciles, group_by in [("unweighted", "plain"), ("fair", None)]:
                 scores = compare_risk_groups(
-                    family(name), X, y, group_by=group_by, cv=cohorts.folds(X)
+                    family(name), X, y, group_by=group_by, cv=cohorts.folds(X), censoring="km"
                 )
                 summary = summarize(scores, "plain")
                 summaries.append(summary.assign(cohort=cohort, family=name, deciles=deciles))

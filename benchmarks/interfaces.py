@@ -130,7 +130,7 @@ def scoring(X: pd.DataFrame, y: np.ndarray, path: Path) -> Pairs:
     grid = np.linspace(0, 700, 50)
     risk = np.exp(X.x0.to_numpy()) / 300
     survival, quadratic = np.exp(-np.outer(risk, TIMES)), len(y) <= 20_000
-    score = partial(ours.evaluation.score, survival, None, y, times=TIMES)
+    score = partial(ours.evaluation.score, survival, None, y, times=TIMES, censoring="km")
     uno = lambda: [metrics.concordance_index_ipcw(y, y, risk, tau) for tau in TIMES]  # noqa: E731
     yield "Uno's C", partial(score, metrics="uno_c"), uno if quadratic else None
     yield (

@@ -129,10 +129,10 @@ def coverage(n: int = 1000, n_draws: int = 400) -> None:
     for case in cases:
         X, _, whole, limit = simulate(400_000, *case, n_draws)
         truth = uncensored(case[1], X, whole, limit, SCORES + CALIBRATION)
+        gap = truth["value"] - truth["value"].groupby(KEYS[1:]).transform("last")
         for name, value in zip(CALIBRATION, (1, 1, 0), strict=True):
             truth.loc[("true", name), "value"] = value
         value, hits = truth["value"], []
-        gap = value - value.groupby(KEYS[1:]).transform("last")
         for seed in range(n_draws):
             X, y, *_ = simulate(n, *case, seed)
             table = keyed(

@@ -51,5 +51,5 @@ def test_decision_curves_lie_beside_treating_all_and_none():
     np.testing.assert_allclose(ax.lines[0].get_xydata(), first[["threshold", "net_benefit"]])
     np.testing.assert_allclose(ax.lines[2].get_ydata(), first["treat_all"])
     assert legend(plotting.plot_net_benefit(first.drop(columns="model")))[0] == "Model"
-    with pytest.raises(ValueError, match="cause must be from 1 to 2"):
+    with pytest.raises(ValueError, match="cause must be one of 1, 2"):
         plotting.plot_net_benefit(table, cause=3)

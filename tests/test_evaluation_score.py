@@ -311,6 +311,8 @@ def test_start_stop_rows_get_the_likelihood_of_their_subjects():
     assert table[["metric", "value"]].values.tolist() == [
         ["log_likelihood", pytest.approx(expected)]
     ]
+    assert list(score(Truth(), X.iloc[rows], split)["metric"]) == ["log_likelihood"]
+    assert "auc" in set(score(Truth(), X.iloc[rows], split, groups=np.arange(600))["metric"])
 
 
 @pytest.mark.parametrize(

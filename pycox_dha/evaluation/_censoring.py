@@ -115,6 +115,9 @@ class Censoring:
         levels = np.unique(logs, return_inverse=True)[1]
         surplus = np.bincount(levels, _STRAYS * mass / mass.sum() - lasted / lasted.sum())
         doubtful = levels < np.append(0, surplus.cumsum()).argmax()
+        # Past the last of them that was censored, every outcome is known.
+        unknown = doubtful & (mass > 0) & (outcome.events == 0) & (outcome.durations < time)
+        doubtful = levels <= levels[unknown].max(initial=-1)
         rows = np.flatnonzero(doubtful * mass)
         if not len(rows) or np.median(logs[rows]) > np.log(_SLIM_CHANCE):
             return kept

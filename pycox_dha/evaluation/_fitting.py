@@ -83,7 +83,7 @@ def check_model(name: Hashable, model: Model, plan: Plan, outcome: Outcome) -> N
 def is_unfitted(model: Model) -> bool:
     """Tell an estimator or a function that is yet to be fitted from what can predict already."""
     if comes_from(model, "lifelines"):
-        return not hasattr(model, "durations")
+        return not (hasattr(model, "params_") or hasattr(model, "hazards_"))
     if not comes_from(model, "sklearn", "BaseEstimator"):
         return callable(model) and not hasattr(model, "fit")
     try:

@@ -99,9 +99,9 @@ def uno_c(sample: Sample, risk: np.ndarray) -> Estimate:
 
 def observed_expected(sample: Sample, risk: np.ndarray) -> Estimate:
     """Return ``sum(W * Y) / mean(r)``."""
-    observed, expected = sample.observed, sample.baseline_mean(risk)
-    if not expected.value > 0:
+    if not (sample.is_known and sample.population @ risk > 0):
         return UNKNOWN
+    observed, expected = sample.observed, sample.baseline_mean(risk)
     value = observed.value / expected.value
     return Estimate(value, (observed.influence - value * expected.influence) / expected.value)
 

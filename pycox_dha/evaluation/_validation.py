@@ -281,10 +281,25 @@ def _from(after: np.ndarray, ends: np.ndarray, horizons: np.ndarray) -> np.ndarr
 def _likelihood_only(outcome: Outcome) -> str | None:
     if outcome.upper is not None:
         return "interval censoring ('lower' and 'upper')"
-    subjects = outcome.subjects
-    if outcome.entry is not None and subjects is not None and subjects.max() + 1 < len(subjects):
+    if outcome.entry is None:
+        return None
+    if outcome.subjects is None and _continues(outcome.entry[outcome.entry > 0], outcome.durations):
+        return "rows that start where others end (if each is its own subject, say so in `groups`)"
+    if outcome.subjects is not None and outcome.subjects.max() + 1 < len(outcome):
         return "start-stop rows (to score forecasts from them, see `landmark_table`)"
     return None
+
+
+def _continues(entry: np.ndarray, exits: np.ndarray) -> bool:
+    """Tell whether each entry has an exit of its own at that time, and not by mere ties."""
+    ending = pd.Series(exits).value_counts().sort_index()
+
+    def matched(times: np.ndarray) -> float:
+        starting = pd.Series(times).value_counts()
+        return np.minimum(starting, ending.reindex(starting.index, fill_value=0)).sum() / len(times)
+
+    step = np.diff(ending.index).min(initial=np.inf)
+    return len(np.unique(entry)) >= 10 and matched(entry) > 0.99 and matched(entry + step) < 0.9
 
 
 def prepare(

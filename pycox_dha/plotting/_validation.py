@@ -9,7 +9,7 @@ import pandas as pd
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
-from pycox_dha._data.checks import as_pandas, check_cause, listed, select_columns
+from pycox_dha._data.checks import as_pandas, listed, select_columns
 from pycox_dha.plotting._axes import GUIDE, add_legend, legend_on_top, new_axes, shifts
 
 Tables: TypeAlias = pd.DataFrame | Mapping[Hashable, pd.DataFrame]
@@ -53,11 +53,9 @@ def plot_calibration(tables: Tables, *, cause: int | None = None, ax: Axes | Non
             ax.fill_between(x, curve["lower"], curve["upper"], color=color, alpha=0.15, lw=0)
             histograms.append((x.to_numpy(), curve["n"].to_numpy() / curve["n"].sum(), color))
         if len(groups):
-            errors = [groups["observed"] - groups["lower"], groups["upper"] - groups["observed"]]
+            x, y, *limits = groups[["predicted", "observed", "lower", "upper"]].to_numpy(float).T
             style = {"fmt": _MARKERS[i % 4] + "-" * curve.empty, "markersize": 4, "color": color}
-            bars = ax.errorbar(
-                groups["predicted"], groups["observed"], errors, elinewidth=0.8, **style
-            )
+            bars = ax.errorbar(x, y, np.abs(limits - y), elinewidth=0.8, **style)
         handles.append(line if len(curve) else bars.lines[0])
         reach += [part["predicted"].max(), part["observed"].max(), groups["upper"].max()]
     top = min(1.05 * np.nanmax(reach), 1.02)
@@ -84,7 +82,7 @@ def plot_net_benefit(tables: Tables, *, cause: int | None = None, ax: Axes | Non
         The axes to draw on.
     """
     columns = ["threshold", "net_benefit", "lower", "upper", "treat_all"]
-    series, by = _series(tables, columns, 1 if cause is None else cause)
+    series, by = _series(tables, columns, cause, one_cause=True)
     ax, handles = new_axes(ax, 5.4), list[Artist]()
     for i, (_, part) in enumerate(series):
         [line] = ax.plot(part["threshold"], part["net_benefit"], linestyle=_LINES[i % 4])
@@ -111,7 +109,7 @@ def plot_risk_groups(
     metric: str = "c_index",
     *,
     time: float | None = None,
-    cause: int = 1,
+    cause: int | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Draw each model's mean score in each risk group, with one standard deviation over folds.
@@ -131,7 +129,7 @@ def plot_risk_groups(
     """
     scores = as_pandas(scores)
     if "cause" in scores:
-        scores = scores[scores["cause"] == check_cause(cause, int(scores["cause"].max()))]
+        scores = _of_cause(scores, cause)
     scores = select_columns(scores, ["model", "risk_group", "metric", "time", "value"])
     rows = scores[scores["metric"] == metric]
     if rows.empty:
@@ -161,7 +159,7 @@ def plot_risk_groups(
 
 
 def _series(
-    tables: Tables, columns: list[str], cause: int | None
+    tables: Tables, columns: list[str], cause: int | None, one_cause: bool = False
 ) -> tuple[list[tuple[str, pd.DataFrame]], str]:
     """Return each model, cause and horizon's label and rows, and words for what they all share."""
     named = tables if isinstance(tables, Mapping) else {"": tables}
@@ -169,8 +167,8 @@ def _series(
     for name, given in named.items():
         table = as_pandas(given)
         select_columns(table, ["time", *columns])
-        if cause is not None and "cause" in table:
-            table = table[table["cause"] == check_cause(cause, int(table["cause"].max()))]
+        if "cause" in table and (one_cause or cause is not None):
+            table = _of_cause(table, cause)
         keys = [key for key in ("model", "cause", "time") if key in table]
         for values, part in table.groupby(keys, sort=False, observed=True):
             parts.append(({"name": name} | dict(zip(keys, values, strict=True)), part))
@@ -183,6 +181,14 @@ def _series(
             shared += f" {link} {words[0]}"
     texts = (", ".join(filter(None, label)) for label in labels)
     return [(text, part) for text, (_, part) in zip(texts, parts, strict=True)], shared
+
+
+def _of_cause(table: pd.DataFrame, cause: int | None) -> pd.DataFrame:
+    """Return the rows of one cause, by default the first."""
+    causes = np.unique(table["cause"].dropna().astype(int))
+    if cause is not None and cause not in causes:
+        raise ValueError(f"cause must be one of {listed(causes)}, but is {cause!r}.")
+    return table[table["cause"] == (cause or causes[0])]
 
 
 def _histograms(
