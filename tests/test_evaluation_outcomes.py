@@ -66,7 +66,7 @@ def test_censoring_and_entry_by_risk_leave_the_scores_of_everyone(n_causes, entr
     X, y, whole = draw(40_000, n_causes, entry, slope=0.7)
     expected = score(Known(n_causes), draw(40_000)[0], whole, **SCORES)
     table = score(Known(n_causes), X, y, **SCORES)
-    assert_near(table, expected, 0.012 if entry else 0.007)
+    assert_near(table, expected, 0.007)
     assert "'a'" in table.attrs["censoring"]
     plain = score(Known(n_causes), X, y, censoring="km", **SCORES)
     assert (plain["value"] - expected["value"]).abs().max() > 0.015

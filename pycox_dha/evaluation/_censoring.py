@@ -112,14 +112,17 @@ class Censoring:
         if self.uncensored is None or not lasted.any():
             return kept
         logs = self._before(self.uncensored, time)
-        levels = np.unique(logs, return_inverse=True)[1]
+        values, levels = np.unique(logs, return_inverse=True)
         surplus = np.bincount(levels, _STRAYS * mass / mass.sum() - lasted / lasted.sum())
-        doubtful = levels < np.append(0, surplus.cumsum()).argmax()
-        # Past the last of them that was censored, every outcome is known.
-        unknown = doubtful & (mass > 0) & (outcome.events == 0) & (outcome.durations < time)
-        doubtful = levels <= levels[unknown].max(initial=-1)
+        last = np.append(0, surplus.cumsum()).argmax()
+        # The edge is the widest gap after the last that was censored, and before those that lasted.
+        unknown = (levels < last) & (mass > 0) & (outcome.events == 0) & (outcome.durations < time)
+        if not unknown.any():
+            return kept
+        first = levels[unknown].max()
+        doubtful = levels <= first + np.diff(np.exp(values[first : last + 1], dtype=float)).argmax()
         rows = np.flatnonzero(doubtful * mass)
-        if not len(rows) or np.median(logs[rows]) > np.log(_SLIM_CHANCE):
+        if np.median(logs[rows]) > np.log(_SLIM_CHANCE):
             return kept
         sets, ones = RiskSets(outcome.take(rows)), np.ones(len(rows))
         steps = (sets.times <= time) & (sets.at_risk(ones) >= 5)
@@ -141,10 +144,11 @@ def by_covariates(
 ) -> Censoring:
     """Fit the additive layer to the censoring, and to the entries, that covariates predict.
 
-    With G the chance of being uncensored and H that of having entered, from the hazard of entry in
-    reversed time, a row is under observation with the chance
+    Let G be the chance of being uncensored, and g its mean over the rows. A row that entered at L
+    has ``r = G(L | x) / g(L)``. Under the weights r, the hazard of entry in reversed time is free
+    of censoring, and gives the chance H of having entered. The chance of being observed is
 
-        K(t | x) = H(t | x) G(t | x) / integral of G(s | x) dH(s | x).
+        K(t | x) = H(t | x) G(t | x) / (r * integral of g(s) dH(s | x)).
 
     Both are fitted on the `Clock`, where an event leaves before a censoring at its own time.
     Censoring at a row's known end, of `ends`, is no matter of chance.
@@ -160,13 +164,18 @@ def by_covariates(
     uncensored, names = _log_survival(leaving, knots, predictors, units)
     observed = uncensored
     if late is not None:
+        mean = logsumexp(uncensored, axis=1, keepdims=True) - np.log(uncensored.shape[1])
+        at = np.rint(np.interp(shares[first], knots, np.arange(len(knots)))).astype(int)
+        at_entry = np.take_along_axis(uncensored, at[None], axis=0)[0]
+        weights = outcome.weights_or_one * np.exp((at_entry - mean[at, 0]).clip(-5, 5))
+        back = Outcome(1 - shares[(first - 1).clip(0)], (first > 0) * 1, 1 - shares[last], weights)
         # Frail rows are gone before the last entries, so little is known of the tails.
-        back = 1 - shares[(first - 1).clip(0)], (first > 0) * 1, 1 - shares[last], outcome.weights
-        entered, others = _log_survival(Outcome(*back), 1 - knots, predictors, units, _ENTRY_TAILS)
+        entered, others = _log_survival(back, 1 - knots, predictors, units, _ENTRY_TAILS)
         names = list(dict.fromkeys(names + others))
-        arrivals = np.diff(np.exp(entered), axis=0, prepend=0).clip(1e-30)
-        midway = (uncensored + np.vstack([uncensored[:1], uncensored[:-1]])) / 2
-        observed = entered + uncensored - logsumexp(midway + np.log(arrivals), axis=0)
+        arrivals = np.diff(np.exp(entered), axis=0, prepend=0)
+        midway = np.exp((mean + np.vstack([mean[:1], mean[:-1]])) / 2, dtype=float)
+        observed = entered + np.minimum(uncensored - at_entry, 0) + mean[at, 0]
+        observed = observed - np.log(np.sum(midway * arrivals, axis=0))
     known = "" if ends is None else ", among rows whose follow-up reaches the horizon"
     if not names:
         return Censoring(ends=ends, note=Censoring.note + known)

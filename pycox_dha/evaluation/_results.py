@@ -18,12 +18,17 @@ def as_table(records: Iterable[Record], n_causes: int, note: str | None = None) 
 
     A `note` on the censoring weights goes in ``attrs["censoring"]``.
     """
-    table = pd.DataFrame(records)
-    table = table.astype(
-        {"cause": "Int64" if table["cause"].isna().any() else int, "time": float}
-    ).drop(columns=["cause"] * (n_causes == 1))
-    if "model" in table and table["model"].isna().all():
-        del table["model"]
+    rows = list(records)
+    names = dict.fromkeys(name for row in rows for name in row)
+    columns: dict[str, Any] = {name: [row.get(name, np.nan) for row in rows] for name in names}
+    columns["time"] = np.array(columns["time"], float)
+    if n_causes == 1:
+        del columns["cause"]
+    elif None in columns["cause"]:
+        columns["cause"] = pd.array(columns["cause"], dtype="Int64")
+    if columns["model"] == [None] * len(rows):
+        del columns["model"]
+    table = pd.DataFrame(columns)
     if note:
         table.attrs["censoring"] = note
     return table

@@ -129,9 +129,8 @@ class Validation:
         if isinstance(choice, np.ndarray):
             return by_covariates(outcome, predictors, self.units, choice)
         if isinstance(choice, str):
-            return (
-                KAPLAN_MEIER if choice == "km" else by_covariates(outcome, predictors, self.units)
-            )
+            is_plain = choice == "km" or (self._X is None and self.after is None)
+            return KAPLAN_MEIER if is_plain else by_covariates(outcome, predictors, self.units)
         if not is_unfitted(choice):
             source = Predictions(choice, self._X)
             return by_model(outcome, self.predictions(source, start=0.0))
