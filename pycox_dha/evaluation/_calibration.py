@@ -94,8 +94,7 @@ def quantile_groups(risk: np.ndarray, n_groups: int, mass: np.ndarray) -> dict[s
 def _groups(sample: Sample, risk: np.ndarray, n_groups: int, level: float) -> Iterator[Record]:
     for label, rows in quantile_groups(risk, n_groups, sample.mass).items():
         group = sample.within(rows)
-        predicted = group.population @ risk / group.population.sum() if group.is_known else None
-        predicted = np.average(risk, weights=group.mass) if predicted is None else predicted
+        predicted = np.average(risk, weights=group.population if group.is_known else group.mass)
         observed = min(group.observed.value, 1), *observed_interval(group, level)
         yield {"risk_group": label} | _record(predicted, observed, *group.counts)
 

@@ -15,7 +15,6 @@ from sklearn.utils.validation import check_is_fitted
 from pycox_dha._data.checks import as_pandas, select_columns
 from pycox_dha._data.outcome import Outcome
 from pycox_dha._data.table import TableEncoder
-from pycox_dha._maths.risk_sets import RiskSets
 from pycox_dha.evaluation._by_cause import ByCause
 from pycox_dha.evaluation._forecast import no_likelihood
 from pycox_dha.evaluation._hosts import (
@@ -28,6 +27,7 @@ from pycox_dha.evaluation._hosts import (
     comes_from,
 )
 from pycox_dha.evaluation._plan import Plan
+from pycox_dha.evaluation._predictors import expected_events
 
 
 def check_model(name: Hashable, model: Model, plan: Plan, outcome: Outcome) -> None:
@@ -257,9 +257,8 @@ def boosted_risk(X: Rows, outcome: Outcome, X_test: Rows, seed: int | None) -> n
     """
     from sklearn.ensemble import HistGradientBoostingRegressor
 
-    sets, weights = RiskSets(outcome), outcome.weights_or_one
-    hazard = sets.while_at_risk(sets.events(weights) / sets.at_risk(weights).clip(1e-300))
-    events, exposure = weights * sets.is_event, weights * hazard
+    weights = outcome.weights_or_one
+    events, exposure = weights * (outcome.events > 0), weights * expected_events(outcome)
     encode, exposed = _Matrix(X), exposure > 0
     trees = HistGradientBoostingRegressor(
         loss="poisson", max_depth=3, learning_rate=0.05, early_stopping=False, random_state=seed

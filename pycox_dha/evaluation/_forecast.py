@@ -72,7 +72,7 @@ class Forecast:
             for cause in range(n_causes):
                 yield cause + 1, grid[-1], OnGrid(grid, self._on_grid[cause])
         else:
-            yield None, None, self._curves if kind == "curves" else self._likelihood
+            yield (1, None, self._curves) if kind == "curves" else (None, None, self._likelihood)
 
     def _read_curves(self, source: Predictions, outcome: Outcome) -> None:
         (_, _, times, grid, n_causes), n = self.plan, len(outcome)

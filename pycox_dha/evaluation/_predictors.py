@@ -47,7 +47,7 @@ class Predictors:
         its standard error. There are none unless the best passes Bonferroni's bound.
         """
         weights = process.weights_or_one
-        expected = weights * _expected(process)
+        expected = weights * expected_events(process)
         residuals, variances = weights * process.events - expected, weights * expected
         clustered = units.max() + 1 < len(units)
 
@@ -79,18 +79,21 @@ class Predictors:
         return [name for i, name in enumerate(names) if i not in safe]
 
     def _safe(self, wanted: set[int]) -> dict[int, tuple[Hashable, list[np.ndarray]]]:
+        """Return the name and features of the `wanted` columns that do not leak, by position."""
         probe = np.random.default_rng(0).permutation(len(self._outcome))[:_PROBED_ROWS]
         outcome = self._outcome.take(probe)
         is_event = outcome.events > 0
         exits = Outcome(outcome.durations, ~is_event, outcome.entry)
-        expected = _expected(outcome), _expected(exits)
+        expected = expected_events(outcome), expected_events(exits)
         found: dict[int, tuple[Hashable, list[np.ndarray]]] = {}
         numbers: dict[int, np.ndarray] = {}
         for i, (name, features) in enumerate(self._columns()):
-            if not any(_leaks(x[probe], outcome, *expected) for x in features if i in wanted):
-                found |= {i: (name, features)} if i in wanted else {}
-                if features and (i in wanted or len(numbers) < _MOST_VALUES):
-                    numbers[i] = features[0][probe][is_event]
+            if i in wanted and any(_leaks(x[probe], outcome, *expected) for x in features):
+                continue
+            if i in wanted:
+                found[i] = name, features
+            if features and (i in wanted or len(numbers) < _MOST_VALUES):
+                numbers[i] = features[0][probe][is_event]
         for i in _adding_up_to(outcome.durations[is_event], numbers):
             found.pop(i, None)
         return found
@@ -150,7 +153,7 @@ def _standard(x: np.ndarray) -> np.ndarray:
     return (x - x.mean()) / np.ptp(x)
 
 
-def _expected(outcome: Outcome) -> np.ndarray:
+def expected_events(outcome: Outcome) -> np.ndarray:
     """Return each row's Nelson-Aalen hazard over its time at risk, shape (n,)."""
     sets, weights = RiskSets(outcome), outcome.weights_or_one
     return sets.while_at_risk(sets.events(weights) / sets.at_risk(weights).clip(1e-300))
@@ -176,13 +179,14 @@ def _leaks(x: np.ndarray, outcome: Outcome, events: np.ndarray, censorings: np.n
     same = x == times
     if same[~is_event].mean() > 0.5 and same[is_event].mean() > 0.01 + 5 * shares @ shares:
         return True
-    # A status or a cause of death has values that only events have, or that none has.
     values = np.unique(x, return_inverse=True)[1]
-    return any(
-        ((np.bincount(values, seen) == 0) & (np.bincount(values, expected) > _IMPOSSIBLE)).any()
-        for seen, expected in ((is_event, events), (~is_event, censorings))
-        if seen is is_event or values.max() < 2
-    )
+
+    def rules_out(seen: np.ndarray, expected: np.ndarray) -> bool:
+        never = np.bincount(values, seen) == 0
+        return bool((np.bincount(values, expected)[never] > _IMPOSSIBLE).any())
+
+    # A status or a cause of death has a value that no event has, or a flag that only events have.
+    return rules_out(is_event, events) or (values.max() == 1 and rules_out(~is_event, censorings))
 
 
 def _correlation(a: np.ndarray, b: np.ndarray) -> float:

@@ -1,7 +1,7 @@
 """What the tables of results share."""
 
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,6 @@ from pycox_dha.evaluation._cohort import Estimate, Sample
 from pycox_dha.evaluation._intervals import DIFFERENCE, difference
 
 Record = dict[str, Any]
-T = TypeVar("T")
 
 
 def as_table(records: Iterable[Record], n_causes: int, note: str | None = None) -> pd.DataFrame:
@@ -34,7 +33,7 @@ def as_table(records: Iterable[Record], n_causes: int, note: str | None = None) 
     return table
 
 
-def reference_of(models: Mapping[Hashable, T], reference: Hashable | None) -> Hashable:
+def reference_of(models: Mapping[Hashable, object], reference: Hashable | None) -> Hashable:
     """Return the name of the model that others are compared with, by default the first."""
     return next(iter(models)) if reference is None else reference
 

@@ -193,9 +193,12 @@ class Validation:
         return self._horizons[time]
 
     def sample(self, time: float | None, cause: int | None = 1) -> Sample:
-        """Return the weighted outcomes at a horizon, or with no `time` the plain ones."""
+        """Return the weighted outcomes at a horizon, or with no `time` the plain ones.
+
+        With no `cause` either, they are the likelihood's, which counts the rows before `start`.
+        """
         if (time, cause) not in self._samples:
-            mass = (self.given if time is None else self.outcome).weights_or_one
+            mass = (self.given if cause is None else self.outcome).weights_or_one
             model, kept = (KAPLAN_MEIER, mass > 0) if time is None else self.weights_at(time)
             if model not in self._studies:
                 self._studies[model] = Study(self.outcome, model, self.units)
