@@ -19,6 +19,14 @@ from pycox_dha import evaluation
 TIMES = [1.0, 3.0]
 SCORES = ["uno_c", "brier", "auc", "ipa", "integrated_brier"]
 CALIBRATION = ["observed_expected", "calibration_slope", "ici"]
+# The mean time to dropout, and the log hazard ratio of x0 for it.
+DROPOUT = {
+    "independent": (6, 0),
+    "high risk leaves": (6, 0.7),
+    "low risk leaves": (6, -0.7),
+    "high risk leaves fast": (3, 1),
+    "low risk leaves fast": (3, -1),
+}
 KEYS = ["model", "metric", "cause", "time"]
 
 
@@ -61,8 +69,8 @@ def simulate(
     elif censoring in ("year", "date"):
         ends = limit = 5.6 - X["year"].to_numpy() + 1.5 * bool(entry)
     else:
-        slope = {"independent": 0, "high risk leaves": 0.7, "low risk leaves": -0.7}[censoring]
-        ends = late + rng.exponential(6 * np.exp(-slope * X["x0"]))
+        mean, slope = DROPOUT[censoring]
+        ends = late + rng.exponential(mean * np.exp(-slope * X["x0"]))
     rows = np.flatnonzero((times > late) & (ends > late))[:n]
     whole = pd.DataFrame({"duration": times, "event": causes, "entry": late})
     seen = whole.assign(duration=np.minimum(times, ends), event=causes * (times <= ends))
@@ -96,7 +104,8 @@ def accuracy() -> None:
     kinds = ["independent", "tied", "high risk leaves", "low risk leaves", "year", "date"]
     cases = [(kind, *rest) for rest in ((1, None), (2, None), (1, "independent")) for kind in kinds]
     print("censoring, causes, entry | largest gap: default (which), km | O/E, slope | true wins")
-    for seed, case in enumerate([*cases, ("high risk leaves", 1, "by risk")]):
+    cases += [("high risk leaves", 1, "by risk"), *((kind, 1, None) for kind in [*DROPOUT][-2:])]
+    for seed, case in enumerate(cases):
         X, y, whole, limit = simulate(100_000, *case, seed)
         score = partial(evaluation.score, models(case[1]), X, y, times=TIMES)
         truth = uncensored(case[1], X, whole, limit, SCORES)["value"]

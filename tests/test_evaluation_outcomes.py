@@ -102,6 +102,14 @@ def test_rows_that_could_never_be_followed_are_left_out_and_counted(form):
     )
 
 
+def test_heavy_dropout_of_frail_rows_leaves_nobody_out():
+    X, _, whole = draw(30_000)
+    y = seen(whole, np.random.default_rng(1).exponential(3 * np.exp(-X["a"])))
+    table = score(Known(), X, y, **SCORES)
+    assert not table["excluded"].any()
+    assert_near(table, score(Known(), X, whole, **SCORES), 0.025)
+
+
 def test_a_cohort_censored_at_five_is_scored_at_five():
     X, _, whole = draw(1000)
     y = seen(whole, 5)

@@ -18,7 +18,8 @@ _KNOTS = 40
 _LEAST_LOG = -300.0
 _LEAST_EXITS = 10  # from which to look for their predictors
 _STRAYS = 0.01  # of the usual rate of lasting to a horizon, below which rows are said not to last
-_SLIM_CHANCE, _SHORTFALL = 0.1, 0.005
+_SLIM_CHANCE = 0.1
+_SHORTFALL, _SHORTFALL_OF_TAIL = 0.005, 0.03  # of all rows, with nobody to stand for them
 _ENTRY_TAILS = 0.025  # of each column, over which the model of entry is held level
 
 
@@ -103,6 +104,7 @@ class Censoring:
         Line the rows up by their chance of lasting so long. The first few are doubtful if next to
         none of them did, and most had a chance under 10%. That does no harm if their events come
         first. They are left out if their follow-up ends with 10 rows, and 0.5% of all, event-free.
+        If the next rows' chances are slim too, they are a tail with no edge, and it takes 3%.
         """
         kept = np.ones(len(outcome), bool) if self.ends is None else self.ends >= time
         mass = outcome.weights_or_one * kept * (outcome.entry_or_zero < time)
@@ -127,7 +129,9 @@ class Censoring:
         sets, ones = RiskSets(outcome.take(rows)), np.ones(len(rows))
         steps = (sets.times <= time) & (sets.at_risk(ones) >= 5)
         left = np.prod(1 - sets.events(mass[rows])[steps] / sets.at_risk(mass[rows])[steps])
-        is_short = left * len(rows) >= 10 and left * mass[rows].sum() > _SHORTFALL * mass.sum()
+        next_up = np.quantile(logs[mass > 0], min(1.5 * len(rows) / np.count_nonzero(mass), 1))
+        least = _SHORTFALL if next_up > np.log(_SLIM_CHANCE) else _SHORTFALL_OF_TAIL
+        is_short = left * len(rows) >= 10 and left * mass[rows].sum() > least * mass.sum()
         return kept & ~doubtful if is_short else kept
 
     def _before(self, logs: np.ndarray, time: float) -> np.ndarray:
