@@ -1,58 +1,242 @@
-"""Weights that let the rows which stay under observation stand for those that were censored."""
+"""Models of each row's chance of being under observation."""
 
-from typing import NamedTuple
+import warnings
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
+from scipy.special import logsumexp
 
+from pycox_dha._data.checks import ExtrapolationWarning, listed
 from pycox_dha._data.outcome import Outcome
+from pycox_dha._maths.risk_sets import RiskSets
+from pycox_dha.evaluation._predictions import Predictions
+from pycox_dha.evaluation._predictors import Predictors
+
+_KNOTS = 40
+_LEAST_LOG = -300.0
+_LEAST_EXITS = 10  # from which to look for their predictors
+_STRAYS = 0.01  # of the usual rate of lasting to a horizon, below which rows are said not to last
+_SLIM_CHANCE = 0.1
+_SHORTFALL, _SHORTFALL_OF_TAIL = 0.005, 0.03  # of all rows, with nobody to stand for them
+_ENTRY_TAILS = 0.025  # of each column, over which the model of entry is held level
 
 
-class Weights(NamedTuple):
-    """Inverse chances of being uncensored, G.
+class Clock:
+    """Counts the entries and censorings before a time, and sets knots along that count.
 
     Attributes
     ----------
-    events : shape (n,)
-        ``1 / G(T-)`` for a row with an event at T, and 0 for a censored row.
-    breaks : shape (m,)
-        The times at which G can fall.
-    uncensored : shape (m + 1,)
-        G before the first of `breaks`, and then from each on.
+    changes : shape (m,)
+        The distinct times of entry or censoring. Level j lies just after the first j of them.
+    shares : shape (m + 1,)
+        The share of all entries and censorings that precede each level.
+    knots : shape (K,)
+        Levels, closer at both ends, and on both sides of any time that many rows share.
     """
 
-    events: np.ndarray
-    breaks: np.ndarray
-    uncensored: np.ndarray
+    def __init__(self, times: np.ndarray) -> None:
+        self.changes, counts = np.unique(times, return_counts=True)
+        self.shares = np.append(0, counts.cumsum()) / max(len(times), 1)
+        spaced = np.searchsorted(self.shares, np.sin(np.linspace(0, np.pi / 2, _KNOTS)) ** 2)
+        crowded = np.flatnonzero(counts * _KNOTS >= len(times))
+        few = np.arange(len(self.shares) * (len(counts) < _KNOTS))
+        self.knots = np.unique(
+            np.concatenate([spaced, crowded, crowded + 1, few]).clip(max=len(counts))
+        )
 
-    def outliving(self, times: np.ndarray) -> np.ndarray:
-        """Return ``1 / G(t)``, or NaN where the last rows were censored and none can stand in."""
-        chance = self.uncensored[np.searchsorted(self.breaks, times, "right")]
-        return 1 / np.where(chance > 0, chance, np.nan)
+    def position(self, times: np.ndarray | float) -> np.ndarray:
+        """Return where the moment just before each time lies among the knots, from 0 to K - 1."""
+        shares = self.shares[np.searchsorted(self.changes, times)]
+        return np.interp(shares, self.shares[self.knots], np.arange(len(self.knots)))
+
+    def nearest(self, times: np.ndarray) -> np.ndarray:
+        """Return the knot that is nearest to the moment just before each time."""
+        return np.rint(self.position(times)).astype(int)
 
 
+@dataclass(frozen=True, eq=False)
 class Censoring:
-    """The Kaplan-Meier estimate of censoring, in an outcome or in any selection of its rows.
+    """What a censoring model supplies. The default is Kaplan-Meier's: all rows are alike.
 
-    With c(s) rows censored at time s and r(s) rows that outlast it,
+    Only the ratios between rows matter, since `Cohort` estimates what they have in common.
 
-        G(t) = prod over s <= t of (1 - c(s) / (c(s) + r(s))).
-
-    An event that ties with a censoring came first, or it would not have been seen. So it is not
-    at risk of that censoring, and was seen with the chance G(T-). At every time the weights then
-    sum to the number of rows, and those of the events so far give Kaplan-Meier's risk.
+    Attributes
+    ----------
+    observed, uncensored : shape (K, n), or None
+        At each knot, the log chance of being under observation, and of not yet being censored.
+        They differ only with delayed entry.
+    ends : shape (n,), or None
+        Each row's known end of follow-up.
+    note
+        What the weights are, in words.
     """
 
-    def __init__(self, outcome: Outcome) -> None:
-        self._breaks, self._steps = np.unique(outcome.durations, return_inverse=True)
-        self._is_event = outcome.events > 0
-        self._exits = 2 * self._steps + self._is_event
+    clock: Clock = field(default_factory=lambda: Clock(np.empty(0)))
+    observed: np.ndarray | None = None
+    uncensored: np.ndarray | None = None
+    ends: np.ndarray | None = None
+    note: str = "Kaplan-Meier"
 
-    def weights(self, copies: np.ndarray | None = None) -> Weights:
-        """Estimate censoring from all rows, or from so many `copies` of each, shape (n,)."""
-        lost, events = np.bincount(self._exits, copies, 2 * len(self._breaks)).reshape(-1, 2).T
-        gone = (lost + events).cumsum()
-        uncensored = np.ones(len(lost) + 1)
-        np.cumprod(1 - lost / np.maximum(lost + gone[-1] - gone, 1), out=uncensored[1:])
-        # Only a row that is left out can lie where G is 0.
-        before = np.maximum(uncensored[self._steps], 1e-100)
-        return Weights(self._is_event / before, self._breaks, uncensored)
+    def take(self, rows: np.ndarray) -> Self:
+        """Return the model of these rows."""
+        arrays: dict[str, Any] = {
+            k: v[..., rows] for k, v in vars(self).items() if isinstance(v, np.ndarray)
+        }
+        return replace(self, **arrays)
+
+    def relative(self, time: float | None = None) -> np.ndarray:
+        """Return the mean chance of being observed over each row's own, at most sqrt(n) / 2.
+
+        The shape is (n,) just before one `time`, and by default (K, n). For Kaplan-Meier n is 1.
+        """
+        if self.observed is None:
+            return np.ones((1, 1) if time is None else 1)
+        logs = self.observed if time is None else self._before(self.observed, time)
+        chances = np.exp(logs, dtype=float)
+        np.divide(chances.mean(axis=-1, keepdims=True), chances, out=chances)
+        return np.minimum(chances, _most_weight(logs.shape[-1]), out=chances)
+
+    def followable(self, outcome: Outcome, time: float) -> np.ndarray:
+        """Flag the rows that could have been followed to `time`, shape (n,).
+
+        Line the rows up by their chance of lasting so long. The first few are doubtful if next to
+        none of them did, and most had a chance under 10%. That does no harm if their events come
+        first. They are left out if their follow-up ends with 10 rows, and 0.5% of all, event-free.
+        If the next rows' chances are slim too, they are a tail with no edge, and it takes 3%.
+        """
+        kept = np.ones(len(outcome), bool) if self.ends is None else self.ends >= time
+        mass = outcome.weights_or_one * kept * (outcome.entry_or_zero < time)
+        lasted = mass * np.where(
+            outcome.events, outcome.durations > time, outcome.durations >= time
+        )
+        if self.uncensored is None or not lasted.any():
+            return kept
+        logs = self._before(self.uncensored, time)
+        values, levels = np.unique(logs, return_inverse=True)
+        surplus = np.bincount(levels, _STRAYS * mass / mass.sum() - lasted / lasted.sum())
+        last = np.append(0, surplus.cumsum()).argmax()
+        # The edge is the widest gap after the last that was censored, and before those that lasted.
+        unknown = (levels < last) & (mass > 0) & (outcome.events == 0) & (outcome.durations < time)
+        if not unknown.any():
+            return kept
+        first = levels[unknown].max()
+        doubtful = levels <= first + np.diff(np.exp(values[first : last + 1], dtype=float)).argmax()
+        rows = np.flatnonzero(doubtful * mass)
+        if np.median(logs[rows]) > np.log(_SLIM_CHANCE):
+            return kept
+        sets, ones = RiskSets(outcome.take(rows)), np.ones(len(rows))
+        steps = (sets.times <= time) & (sets.at_risk(ones) >= 5)
+        left = np.prod(1 - sets.events(mass[rows])[steps] / sets.at_risk(mass[rows])[steps])
+        next_up = np.quantile(logs[mass > 0], min(1.5 * len(rows) / np.count_nonzero(mass), 1))
+        least = _SHORTFALL if next_up > np.log(_SLIM_CHANCE) else _SHORTFALL_OF_TAIL
+        is_short = left * len(rows) >= 10 and left * mass[rows].sum() > least * mass.sum()
+        return kept & ~doubtful if is_short else kept
+
+    def _before(self, logs: np.ndarray, time: float) -> np.ndarray:
+        position = float(self.clock.position(time))
+        low, high = logs[int(position)], logs[int(np.ceil(position))]
+        return low + position % 1 * (high - low)
+
+
+KAPLAN_MEIER = Censoring()
+
+
+def by_covariates(
+    outcome: Outcome, predictors: Predictors, units: np.ndarray, ends: np.ndarray | None = None
+) -> Censoring:
+    """Fit the additive layer to the censoring, and to the entries, that covariates predict.
+
+    Let G be the chance of being uncensored, and g its mean over the rows. A row that entered at L
+    has ``r = G(L | x) / g(L)``. Under the weights r, the hazard of entry in reversed time is free
+    of censoring, and gives the chance H of having entered. The chance of being observed is
+
+        K(t | x) = H(t | x) G(t | x) / (r * integral of g(s) dH(s | x)).
+
+    Both are fitted on the `Clock`, where an event leaves before a censoring at its own time.
+    Censoring at a row's known end, of `ends`, is no matter of chance.
+    """
+    lost = _lost(outcome) & (True if ends is None else outcome.durations < ends)
+    entry = outcome.entry_or_zero
+    clock = Clock(np.append(outcome.durations[lost], entry[entry > 0]))
+    shares, knots = clock.shares, clock.shares[clock.knots]
+    first = np.searchsorted(clock.changes, entry, "right") * (entry > 0)
+    last = np.maximum(np.searchsorted(clock.changes, outcome.durations), first)
+    late = shares[first] if first.any() else None
+    leaving = Outcome(shares[last + lost], lost * 1, late, outcome.weights)
+    uncensored, names = _log_survival(leaving, knots, predictors, units)
+    observed = uncensored
+    if late is not None:
+        mean = logsumexp(uncensored, axis=1, keepdims=True) - np.log(uncensored.shape[1])
+        at = np.rint(np.interp(shares[first], knots, np.arange(len(knots)))).astype(int)
+        at_entry = np.take_along_axis(uncensored, at[None], axis=0)[0]
+        weights = outcome.weights_or_one * np.exp((at_entry - mean[at, 0]).clip(-5, 5))
+        back = Outcome(1 - shares[(first - 1).clip(0)], (first > 0) * 1, 1 - shares[last], weights)
+        # Frail rows are gone before the last entries, so little is known of the tails.
+        entered, others = _log_survival(back, 1 - knots, predictors, units, _ENTRY_TAILS)
+        names = list(dict.fromkeys(names + others))
+        arrivals = np.diff(np.exp(entered), axis=0, prepend=0)
+        midway = np.exp((mean + np.vstack([mean[:1], mean[:-1]])) / 2, dtype=float)
+        observed = entered + np.minimum(uncensored - at_entry, 0) + mean[at, 0]
+        observed = observed - np.log(np.sum(midway * arrivals, axis=0))
+    known = "" if ends is None else ", among rows whose follow-up reaches the horizon"
+    if not names:
+        return Censoring(ends=ends, note=Censoring.note + known)
+    observed = np.maximum(observed, _LEAST_LOG) if late is not None else observed
+    uncensored = np.broadcast_to(uncensored, observed.shape)
+    note = f"An additive model of {listed(names)}{known}"
+    return Censoring(clock, observed, uncensored, ends, note)
+
+
+def by_model(outcome: Outcome, source: Predictions) -> Censoring:
+    """Read each row's chance of being uncensored from the survival curves of `source`."""
+    clock = Clock(outcome.durations[_lost(outcome)])
+    logs = np.zeros((len(clock.knots), len(outcome)), np.float32)
+    if len(clock.changes):
+        with warnings.catch_warnings(action="ignore", category=ExtrapolationWarning):
+            curves = source.at(clock.changes[clock.knots[1:] - 1])
+        if len(curves) > 1:
+            raise ValueError("censoring has several causes. Its one event is being censored.")
+        logs[1:] = np.log(curves[0].astype(float).clip(np.exp(_LEAST_LOG), 1))
+    return Censoring(clock, logs, logs, note="The model given as `censoring`")
+
+
+def _lost(outcome: Outcome) -> np.ndarray:
+    """Flag the censored rows. Those at the very end leave nobody to stand for them."""
+    times = outcome.durations
+    is_seen = (times > outcome.entry_or_zero) | (outcome.entry_or_zero == 0)
+    return (outcome.events == 0) & (times < times.max()) & is_seen & (outcome.weights_or_one > 0)
+
+
+def _most_weight(n_rows: int) -> float:
+    """Return a cap that grows with the rows, so that its bias vanishes and no row takes over."""
+    return max(np.sqrt(n_rows) / 2, 2)
+
+
+def _log_survival(
+    process: Outcome,
+    times: np.ndarray,
+    predictors: Predictors,
+    units: np.ndarray,
+    tails: float = 0.0,
+) -> tuple[np.ndarray, list[Hashable]]:
+    """Return shape (times, n) and the columns behind it, or (times, 1) and none."""
+    weights = process.weights_or_one
+    enough = np.count_nonzero(process.events * weights) >= _LEAST_EXITS
+    columns = predictors.of(process, units) if enough else {}
+    if not columns:
+        sets = RiskSets(process)
+        staying = 1 - sets.events(weights) / sets.at_risk(weights).clip(1e-300)
+        logs = np.append(0, np.log(staying.clip(1e-6)).cumsum())
+        return logs[np.searchsorted(sets.times, times, "right"), None], []
+    from pycox_dha._estimators import DHASurvivalAnalysis
+
+    x = np.hstack(list(columns.values()))
+    low, high = np.quantile(x, [tails, 1 - tails], axis=0)
+    x = np.where(low < high, x.clip(low, high), x)
+    groups = units if process.entry is None else np.arange(len(units))  # copies would overlap
+    model = DHASurvivalAnalysis(layers="additive", random_state=0).fit(x, process, groups=groups)
+    with warnings.catch_warnings(action="ignore", category=ExtrapolationWarning):
+        hazards = model.predict_cumulative_hazard_function(x, times, return_array=True)
+    return np.maximum(-hazards.T, _LEAST_LOG, dtype=np.float32, order="C"), list(columns)

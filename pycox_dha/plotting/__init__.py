@@ -9,7 +9,7 @@ from pycox_dha.plotting._inspection import (
     plot_importance,
     plot_partial_effect,
 )
-from pycox_dha.plotting._validation import plot_calibration, plot_risk_groups
+from pycox_dha.plotting._validation import plot_calibration, plot_net_benefit, plot_risk_groups
 
 __all__ = [
     "plot_calibration",
@@ -22,6 +22,7 @@ __all__ = [
     "plot_hazard_ratios",
     "plot_importance",
     "plot_incidence",
+    "plot_net_benefit",
     "plot_partial_effect",
     "plot_risk_groups",
     "plot_survival",
