@@ -180,9 +180,9 @@ def _build(name: str, verbose: bool) -> object:
 def _hold_out(
     args: argparse.Namespace, X: pd.DataFrame, outcome: Outcome, subjects: np.ndarray | None
 ) -> None:
+    from pycox_dha._scoring._fitting import fit_model
+    from pycox_dha._scoring._folds import make_splits
     from pycox_dha.evaluation import calibration, score
-    from pycox_dha.evaluation._fitting import fit_model
-    from pycox_dha.evaluation._folds import make_splits
 
     train, test = make_splits(X, outcome, subjects, 5, 1, args.seed)[0]
     groups, test_groups = (None, None) if subjects is None else (subjects[train], subjects[test])

@@ -18,7 +18,7 @@ from pycox_dha._maths.concordance import (
     same_time_pairs,
 )
 from pycox_dha._pycox import pycox
-from pycox_dha.evaluation._tables import frame_values, is_one_curve
+from pycox_dha._scoring._tables import frame_values, is_one_curve
 
 _METHODS = ("half_ties", "antolini", "adj_antolini")
 _CACHED_VALUES = 2**16

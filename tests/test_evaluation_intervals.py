@@ -5,10 +5,10 @@ import pandas as pd
 import pytest
 from test_evaluation_outcomes import Known, draw
 
+from pycox_dha._scoring._forecast import Forecast
+from pycox_dha._scoring._plan import make_plan
+from pycox_dha._scoring._validation import Validation, prepare
 from pycox_dha.evaluation import calibration, net_benefit, score
-from pycox_dha.evaluation._forecast import Forecast
-from pycox_dha.evaluation._plan import make_plan
-from pycox_dha.evaluation._validation import Validation, prepare
 
 I = np.arange(1, 201)  # noqa: E741
 DURATIONS, CAUSES = 1 + I * 7 % 11 // 2, I % 7 % 3

@@ -11,8 +11,8 @@ from sksurv.linear_model import CoxPHSurvivalAnalysis
 from sksurv.util import Surv
 
 from pycox_dha import DHASurvivalAnalysis, HarmonicCoxFitter, HarmonicCoxSurvivalAnalysis
+from pycox_dha._scoring._predictions import Predictions
 from pycox_dha.evaluation import calibration, compare, compare_risk_groups, score, summarize
-from pycox_dha.evaluation._predictions import Predictions
 
 SCORES = {"times": 3, "metrics": ["uno_c", "brier", "auc", "ipa", "integrated_brier"]}
 QUICK = {"cv": 2, "n_repeats": 1, "verbose": False}

@@ -19,7 +19,7 @@ from pycox_dha import (
     load,
     save,
 )
-from pycox_dha.evaluation._recalibration import recalibrate
+from pycox_dha.evaluation import recalibrate
 from pycox_dha.nets import SequenceEncoder, TwoTowerNet
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -1,5 +1,6 @@
 """Explanations, against closed forms, the hosts and simulations with a known truth."""
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -23,7 +24,9 @@ from pycox_dha import (
     ExtrapolationWarning,
     HarmonicCoxFitter,
     HarmonicCoxSurvivalAnalysis,
+    evaluation,
     inspection,
+    plotting,
 )
 from pycox_dha.nets import TwoTowerNet
 
@@ -244,3 +247,95 @@ def test_jobs_with_no_answer_are_refused(model):
         inspection.contributions(model, X, 1000, n_samples=10**7)
     with pytest.raises(TypeError, match="fitted model"):
         inspection.partial_effect(np.ones((len(X), 1)), X, "age", times=5)
+
+
+def test_importance_puts_every_true_column_above_the_noise():
+    table, y, _ = confounded(6000, 0)
+    fitted = DHASurvivalAnalysis(random_state=0).fit(table[:3000], y[:3000])
+    result = inspection.importance(fitted, table[3000:].assign(id=range(3000)), y[3000:])
+    assert list(result) == ["column", "value", "lower", "upper"]
+    assert set(result["column"][:3]) == {"x0", "x1", "arm"}
+    assert len(result) == 7
+    assert result["lower"][:3].min() > result["upper"][3:].max()
+
+
+@pytest.mark.parametrize("metric", ["brier", "auc", "uno_c", "log_likelihood"])
+def test_importance_is_the_score_that_is_lost(model, metric):
+    asked = {"times": 1000, "censoring": "km"}
+    rng, both = np.random.default_rng(1), ["pnodes", "progrec"]
+    tables = [X] + [
+        X.assign(**X[both].sample(frac=1, random_state=rng, ignore_index=True)) for _ in range(10)
+    ]
+    whole, *rest = (
+        evaluation.score(model, t, Y, metrics=metric, **asked)["value"][0] for t in tables
+    )
+    result = inspection.importance(model, X, Y, columns={"both": both}, metric=metric, **asked)
+    assert result["value"][0] == pytest.approx(abs(whole - np.mean(rest)), 0.2)
+
+
+def test_importances_intervals_cover_its_value_on_other_rows():
+    x, target = simulate.exponential(1000)
+    fitter = HarmonicCoxSurvivalAnalysis(gamma=1).fit(x, target)
+    truth = inspection.importance(fitter, *simulate.exponential(100_000, 1), times=5)["value"][:2]
+    covered = []
+    for seed in range(2, 62):
+        result = inspection.importance(
+            fitter, *simulate.exponential(500, seed), times=5, columns=[0, 1], n_repeats=2
+        )
+        result = result.sort_values("column", ignore_index=True)
+        covered.append((result["lower"] < truth) & (truth < result["upper"]))
+    assert 0.88 < np.mean(covered) < 1
+
+
+def test_importance_takes_causes_visits_and_a_lifelines_table():
+    x, (durations, events), _ = simulate.competing(3000, 0)
+    fitted = DHASurvivalAnalysis(layers="additive", n_causes=2).fit(x, (durations, events))
+    firsts = [inspection.importance(fitted, x, (durations, events), cause=k) for k in (1, 2, None)]
+    assert [result["column"][0] for result in firsts] == [0, 1, 0]
+    y = pd.DataFrame(
+        {"lower": np.floor(durations), "upper": np.where(events, np.ceil(durations), np.inf)}
+    )
+    result = inspection.importance(DHASurvivalAnalysis(layers="additive").fit(x, y), x, y)
+    assert (result.attrs["metric"], result["column"].iloc[-1]) == ("log_likelihood", 2)
+    fitter = CoxPHFitter().fit(DF, "duration", "event", formula=FORMULA)
+    result = inspection.importance(fitter, DF, Y).set_index("column")
+    assert set(result.index) == set(X)
+    assert not result.loc["tsize"].any()
+
+
+def test_every_figure_shows_names_as_they_are():
+    name, level = "$a_{ very long name " * 3, "_$\\bad$"
+    table = X.rename(columns={"horTh": name}).assign(
+        **{name: np.where(X["horTh"] == "no", "no", level)}
+    )
+    fitted = HarmonicCoxSurvivalAnalysis().fit(table, Y)
+    effect = inspection.partial_effect(fitted, table, name)
+    contrast = inspection.contrast(fitted, table, name, "no", level)
+    parts = inspection.contributions(fitted, table[:9], 900)
+    for ax in [
+        plotting.plot_importance(inspection.importance(fitted, table, Y)),
+        plotting.plot_partial_effect(effect, survival=True),
+        plotting.plot_partial_effect(effect[effect["time"] == effect["time"].max()]),
+        plotting.plot_contrast(contrast),
+        plotting.plot_contrast(contrast, "risk_difference"),
+        plotting.plot_contributions(parts, 0),
+    ]:
+        ax.figure.draw_without_rendering()
+        texts = [text for text in ax.figure.findobj(plt.Text) if "$a_{" in text.get_text()]
+        assert texts
+        assert not any(text.get_parse_math() for text in texts)
+        plt.close(ax.figure)
+
+
+def test_curves_are_drawn_with_their_bands(model):
+    _, lower, upper = model.predict_risk_interval(X[:1], TIMES, 0.8, conditional_after=100)
+    for plot, limits in {
+        plotting.plot_incidence: [lower, upper],
+        plotting.plot_survival: [1 - lower, 1 - upper],
+    }.items():
+        ax = plot(model, X[:1], TIMES, conditional_after=100, level=0.8)
+        heights = np.unique(ax.collections[0].get_paths()[0].vertices[:, 1])
+        np.testing.assert_allclose(heights, np.sort(np.ravel(limits)))
+        assert "80% interval" in ax.get_ylabel()
+        assert not plot(model, X[:1], level=None).collections
+    plt.close("all")

@@ -13,7 +13,7 @@ from adapters import ADAPTERS, EstimatorDHA, EstimatorLinear, PycoxDHA
 from pycox_dha import DHA, DHASurvivalAnalysis, HarmonicCoxFitter, evaluation
 from pycox_dha._data import subjects
 from pycox_dha._data.outcome import as_outcome
-from pycox_dha.evaluation._folds import make_splits
+from pycox_dha._scoring._folds import make_splits
 from pycox_dha.nets import TwoTowerNet
 
 NETS = [kind for kind in ADAPTERS if kind.has_net]

@@ -10,7 +10,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from pycox_dha import DHASurvivalAnalysis, HarmonicCoxFitter, inspection, load, save
-from pycox_dha.evaluation._recalibration import recalibrate
+from pycox_dha.evaluation import recalibrate
 
 TIMES = np.array([1.0, 4, 12])
 ARRAY, TARGET = simulate.exponential(2000)

@@ -79,6 +79,8 @@ class TableEncoder(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):
 
     n_rows_ = 100  # stands in for the training rows of an older file, which does not count them
 
+    means_: np.ndarray | None = None  # of the numbers, which an older file lacks too
+
     def __init__(
         self, drop_first: bool = True, dtype: str = "float64", codes: bool = False
     ) -> None:
@@ -97,7 +99,7 @@ class TableEncoder(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):
         self.named_ = isinstance(X, pd.DataFrame)
         self.columns_, self.n_rows_ = list(frame.columns), len(frame)
         is_number = [
-            _is_plain(dtype) or _holds_numbers(frame.iloc[:, i])
+            _is_plain(dtype) or holds_numbers(frame.iloc[:, i])
             for i, dtype in enumerate(frame.dtypes)
         ]
         self.numeric_ = np.flatnonzero(is_number)
@@ -174,6 +176,22 @@ class TableEncoder(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):
         """Return the training levels of the column at this `position`, or None for numbers."""
         known = next((c["known"] for c in self.levels_ if c["position"] == position), None)
         return None if known is None else [key for key in known if key != _MISSING]
+
+    def profile(self, position: int) -> tuple[float, float, float, dict[str, float] | None]:
+        """Return a column's share of gaps, its median and mean, and its common levels' shares."""
+        if position in self.numeric_:
+            i = int(np.searchsorted(self.numeric_, position))
+            mean = np.nan if self.means_ is None else self.means_[i]
+            return self.gap_shares_[self.flagged_ == i].sum(), self.scaling_[0, i], mean, None
+        column = next(c for c in self.levels_ if c["position"] == position)
+        # A dummy is 1 or 0 less its level's share, and the first level may have none.
+        own, n_dummies = 1 - column["rows"].max(axis=0), len(column["rows"]) - 1
+        own = np.append(1 - own.sum(), own)[-n_dummies:] if n_dummies > 1 else np.ones(1)
+        dummy = column.get("dummies", np.arange(n_dummies))[list(column["known"].values())]
+        alone = np.bincount(dummy)[dummy] == 1
+        shares = {key: own[k] for key, k, a in zip(column["known"], dummy, alone, strict=True) if a}
+        gaps = shares.pop(_MISSING, 0.0)
+        return column.get("gap_share", gaps), np.nan, np.nan, shares
 
     def _in_order(self, X: object, owner: str = "the model") -> pd.DataFrame:
         X = as_pandas(X)
@@ -281,6 +299,7 @@ class TableEncoder(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):
                 gaps += missing.sum(axis=0)
             scale = np.minimum(scaler.scale_, np.where(usual > 0, 1e6 * usual, np.inf))
             self.scaling_ = np.stack([median, varies / scale])
+            self.means_ = median + scaler.mean_ / (1 - gaps / len(frame)).clip(1e-300)
         self.flagged_ = np.flatnonzero((gaps > 0) & (gaps < len(frame)))
         self.gap_shares_ = gaps[self.flagged_] / len(frame)
 
@@ -296,7 +315,7 @@ class TableEncoder(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):
         if all(map(_is_plain, part.dtypes)):
             values = part.to_numpy(float)
         else:
-            values = np.column_stack([_as_floats(column, name) for name, column in part.items()])
+            values = np.column_stack([as_floats(column, name) for name, column in part.items()])
         if (infinite := np.isinf(values).any(axis=0)).any():
             raise ValueError(
                 f"Column {listed(part.columns[infinite])} holds an infinite value. Replace it with "
@@ -365,11 +384,18 @@ def is_known(values: pd.Series, levels: list[Any]) -> np.ndarray:
     return _positions(keys, dict.fromkeys(levels, 0))[codes] >= 0
 
 
+def level_shares(column: pd.Series, counts: np.ndarray | None = None) -> dict[str, float]:
+    """Return each level's share of the rows, or of their `counts`, by an encoder's names."""
+    codes, keys = _keys(column)
+    totals = pd.Series(np.bincount(codes % len(keys), counts, len(keys)), keys)
+    return (totals.groupby(level=0).sum() / totals.sum()).drop(_MISSING).to_dict()
+
+
 def _is_plain(dtype: object) -> bool:
     return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
 
 
-def _holds_numbers(column: pd.Series) -> bool:
+def holds_numbers(column: pd.Series) -> bool:
     """Tell numbers from categories, and refuse what is neither."""
     categorical = isinstance(column.dtype, pd.CategoricalDtype)
     kind = pd.api.types.infer_dtype(column.cat.categories if categorical else column.dropna())
@@ -380,7 +406,8 @@ def _holds_numbers(column: pd.Series) -> bool:
     return not categorical and (kind in NUMBER_KINDS or kind.startswith("timedelta"))
 
 
-def _as_floats(column: pd.Series, name: Hashable) -> np.ndarray:
+def as_floats(column: pd.Series, name: Hashable) -> np.ndarray:
+    """Return a column of numbers, with time spans in days and gaps as NaN."""
     if pd.api.types.infer_dtype(column).startswith("timedelta"):
         column = pd.to_timedelta(column) / pd.Timedelta(days=1)
     return as_numbers(column, f"Column {name!r}").astype(float, copy=False)

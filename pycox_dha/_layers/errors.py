@@ -18,7 +18,7 @@ from pycox_dha._layers.shapes import Shapes
 _CHANCE_GAIN = 3.0  # of held-out log-likelihood, which interactions show when there are none
 _ERROR_PER_GAIN = 15.0
 _LEAST_SLOPE = 0.1  # of the log hazard, for each deviation of a column beyond its range
-_MOST_CONFOUNDED = 4.0  # times the variance of a mean over rows
+_CONFOUNDING_GAIN, _MOST_CONFOUNDED = 40.0, 4.0  # doubles a mean's variance; the most that it grows
 _FARTHEST = 1e3
 _TERM_VALUES = 2**21
 
@@ -132,7 +132,7 @@ class LayerErrors:
         by_node *= weights.astype(by_node.dtype)
         error, bias, known = Error(), 0.0, self._known
         # What is missed of the interactions can confound a column, so it does not average out.
-        factor = min(1 + known.extra / known.freedom, _MOST_CONFOUNDED) ** 0.5
+        factor = min(1 + max(known.gain, 0) / _CONFOUNDING_GAIN, _MOST_CONFOUNDED) ** 0.5
         for k, (own, slope, by_shape) in enumerate(self._by_cause(by_node)):
             level, table = by_shape[0], by_shape @ self._features.T
             baseline = np.vstack([level.sum(axis=1), slope.sum(axis=2)])

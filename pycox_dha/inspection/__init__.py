@@ -6,5 +6,6 @@ search. `pycox_dha.plotting` can draw each result.
 
 from pycox_dha.inspection._contributions import contributions
 from pycox_dha.inspection._effects import contrast, partial_effect
+from pycox_dha.inspection._importance import importance
 
-__all__ = ["contrast", "contributions", "partial_effect"]
+__all__ = ["contrast", "contributions", "importance", "partial_effect"]

@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 
 from pycox_dha._curves.errors import Error, normal_quantile, share_interval
 from pycox_dha._data.checks import as_numbers, as_times, as_vector, check_aligned, check_level
-from pycox_dha.evaluation._hosts import Model, Rows, comes_from
-from pycox_dha.evaluation._subjects import query_with_errors
+from pycox_dha._scoring._hosts import Model, Rows, comes_from
+from pycox_dha._scoring._subjects import query_with_errors
 from pycox_dha.inspection._table import Table, as_list
 
 _MOST_VALUES, _DEFAULT_TIMES = 20, 40
@@ -241,7 +241,7 @@ def _usual_values(table: Table, column: Hashable) -> list[object]:
     values, levels = table.frame[column].dropna(), table.levels(column)
     if levels is not None:
         commonest = values.value_counts().loc[lambda counts: counts > 0].nlargest(_MOST_VALUES)
-        return [level for level in levels if level in commonest.index]
+        return [own for own in levels if own in commonest.index and table.knows(column, own)]
     ordered = values.infer_objects().sort_values()
     if ordered.nunique() > _MOST_VALUES:
         # Half by rank and half by size, so that a skewed column is traced all along.

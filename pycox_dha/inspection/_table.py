@@ -19,8 +19,8 @@ from pycox_dha._data.checks import (
     select_columns,
 )
 from pycox_dha._data.table import UnfamiliarRowsWarning, as_frame, is_known
-from pycox_dha.evaluation._hosts import Model, Rows, comes_from, unwrap
-from pycox_dha.evaluation._predictions import Predictions, own_times
+from pycox_dha._scoring._hosts import Model, Rows, comes_from, unwrap
+from pycox_dha._scoring._predictions import Predictions, own_times
 
 # Some columns, or names for sets of columns that go together.
 Columns: TypeAlias = Sequence[Hashable] | Mapping[Hashable, Sequence[Hashable]] | None
@@ -112,15 +112,8 @@ class Table:
     def check_values(self, column: Hashable, values: list[object]) -> None:
         """Refuse a level that was never seen, and anything but a number among numbers."""
         given, own = pd.Series(values, dtype=object).dropna(), self.frame[column]
-        known = self._trained_levels(column)
-        if known is None and own.dtype.kind == "b":
-            known = [False, True]
-        elif known is None and self.levels(column) is not None:
-            known = list(own.astype("category").cat.categories)
-        if known is not None:
-            # The estimators know levels as text, however they are typed. Other models do not.
-            loose = comes_from(self._inner, "pycox_dha", "SurvivalEstimator")
-            if unseen := list(given[~(is_known(given, known) if loose else given.isin(known))]):
+        if (known := self._choices(column)) is not None:
+            if unseen := [value for value in given if not self.knows(column, value)]:
                 raise ValueError(
                     f"Column {column!r} has no level {listed(unseen)}. Its levels are "
                     f"{listed(known, 40)}."
@@ -130,6 +123,21 @@ class Table:
                 f"Column {column!r} holds numbers, from {own.min():g} to {own.max():g}, but the "
                 f"values given are {listed(values)}."
             )
+
+    def knows(self, column: Hashable, value: object) -> bool:
+        """Tell whether a `value` is one of a column's levels, if it has levels."""
+        known = self._choices(column)
+        if known is not None and comes_from(self._inner, "pycox_dha", "SurvivalEstimator"):
+            return bool(is_known(pd.Series([value], dtype=object), known)[0])  # however it is typed
+        return known is None or value in known
+
+    def _choices(self, column: Hashable) -> list[object] | None:
+        own, known = self.frame[column], self._trained_levels(column)
+        if known is not None or own.dtype.kind in "iufm":
+            return known
+        if own.dtype.kind == "b":
+            return [False, True]
+        return None if self.levels(column) is None else list(own.astype("category").cat.categories)
 
     def _trained_levels(self, column: Hashable) -> list[object] | None:
         """Return the levels that a model of this package was fitted to, if the column had any."""
@@ -160,9 +168,10 @@ class Table:
         return incidences[check_cause(self.cause, len(incidences)) - 1]
 
     @contextmanager
-    def quietly(self, latest: float) -> Iterator[None]:
-        """Let the model warn once, of `X` and of the `latest` time, and not of the changed rows."""
-        self.risk(self.source.at(np.array([latest])))
+    def quietly(self, latest: float | None = None) -> Iterator[None]:
+        """Let the model warn once, of `X` and of any `latest` time, and not of the changed rows."""
+        if latest is not None:
+            self.risk(self.source.at(np.array([latest])))
         with warnings.catch_warnings(action="ignore", category=UnfamiliarRowsWarning):
             warnings.simplefilter("ignore", ExtrapolationWarning)
             yield

@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
 from pycox_dha._data.checks import check_cause
-from pycox_dha.evaluation._hosts import Model, Rows
-from pycox_dha.evaluation._subjects import Subjects
+from pycox_dha._scoring._hosts import Model, Rows
+from pycox_dha._scoring._subjects import Subjects
 from pycox_dha.plotting._axes import add_band, add_legend, new_axes, with_level
 
 _MOST_LEGEND_ENTRIES = 10

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
 from pycox_dha._data.checks import as_vector, select_columns
-from pycox_dha.evaluation._hosts import Model
+from pycox_dha._scoring._hosts import Model
 from pycox_dha.plotting._axes import GUIDE, legend_on_top, new_axes, shifts, wrap
 from pycox_dha.plotting._forest import MODELS, draw_ratios, interval_name, require_fitter
 

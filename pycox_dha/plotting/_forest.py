@@ -16,7 +16,7 @@ from matplotlib.patches import ConnectionPatch
 from matplotlib.textpath import text_to_path
 from matplotlib.transforms import offset_copy
 
-from pycox_dha.evaluation._hosts import Model
+from pycox_dha._scoring._hosts import Model
 from pycox_dha.plotting._axes import GUIDE, add_legend, as_ratios, shifts, wrap
 
 MODELS = ["Plain Cox", "Reweighted"]

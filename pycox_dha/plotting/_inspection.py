@@ -21,6 +21,12 @@ from pycox_dha.plotting._axes import (
 
 _MOST_LINES = 10  # as many as there are colours
 _FEWEST_POINTS = 5  # of a line with a band. Fewer are drawn as points with bars.
+_LOSSES = {
+    "brier": "Rise in Brier score",
+    "auc": "Fall in AUC",
+    "uno_c": "Fall in Uno's C",
+    "log_likelihood": "Fall in log-likelihood",
+}
 _MEASURES = {
     "risk_difference": "Difference in risk",
     "hazard_ratio": "Hazard ratio",
@@ -36,9 +42,8 @@ def plot_importance(table: pd.DataFrame, *, most: int = 20, ax: Axes | None = No
     errors = _errors(shown, "value")
     ax.errorbar(shown["value"], range(len(shown)), xerr=errors, fmt="o", markersize=4)
     ax.axvline(0, **GUIDE)
-    lost = (
-        f"{notes.get('metric', 'Score')} lost{_of_cause(notes, 'for')} when the column is shuffled"
-    )
+    lost = _LOSSES.get(notes.get("metric", ""), "Score lost") + _of_cause(notes, "for")
+    lost += " when the column is shuffled"
     more = f"\nThe first {len(shown)} of {len(table):,} columns" * (len(shown) < len(table))
     ax.set_xlabel(wrap(lost + _level(notes, shown), 50) + more)
     return ax

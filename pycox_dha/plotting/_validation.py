@@ -1,6 +1,5 @@
 """Figures of the tables of `evaluation`."""
 
-import textwrap
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
@@ -10,7 +9,15 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
 from pycox_dha._data.checks import as_pandas, listed, select_columns
-from pycox_dha.plotting._axes import GUIDE, add_legend, legend_on_top, new_axes, shifts
+from pycox_dha.plotting._axes import (
+    GUIDE,
+    add_band,
+    add_legend,
+    legend_on_top,
+    new_axes,
+    shifts,
+    wrap,
+)
 
 Tables: TypeAlias = pd.DataFrame | Mapping[Hashable, pd.DataFrame]
 _HISTOGRAM = 0.16  # of the axes' height
@@ -50,7 +57,7 @@ def plot_calibration(tables: Tables, *, cause: int | None = None, ax: Axes | Non
             x = curve["predicted"]
             [line] = ax.plot(x, curve["observed"], linestyle=_LINES[i % 4])
             color = line.get_color()
-            ax.fill_between(x, curve["lower"], curve["upper"], color=color, alpha=0.15, lw=0)
+            add_band(ax, line, curve["lower"], curve["upper"])
             histograms.append((x.to_numpy(), curve["n"].to_numpy() / curve["n"].sum(), color))
         if len(groups):
             x, y, *limits = groups[["predicted", "observed", "lower", "upper"]].to_numpy(float).T
@@ -86,8 +93,7 @@ def plot_net_benefit(tables: Tables, *, cause: int | None = None, ax: Axes | Non
     ax, handles = new_axes(ax, 5.4), list[Artist]()
     for i, (_, part) in enumerate(series):
         [line] = ax.plot(part["threshold"], part["net_benefit"], linestyle=_LINES[i % 4])
-        limits = part["lower"], part["upper"]
-        ax.fill_between(part["threshold"], *limits, color=line.get_color(), alpha=0.15, lw=0)
+        add_band(ax, line, part["lower"], part["upper"])
         handles.append(line)
     rows = pd.concat([part for _, part in series])
     for _, part in (
@@ -209,7 +215,7 @@ def _histograms(
 
 def _legend_above(ax: Axes, handles: Sequence[Artist], labels: Iterable[str]) -> None:
     """Set the legend over the axes, where no name, however long, hides a curve."""
-    texts = [textwrap.fill(label, _LABEL_WIDTH) for label in labels]
+    texts = [wrap(label, _LABEL_WIDTH) for label in labels]
     n_columns = min(max(_LABEL_WIDTH // (max(map(len, texts)) + 6), 1), 4)
     placing = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0.2}
     add_legend(ax, handles, texts, ncols=n_columns, frameon=False, **placing)

@@ -8,15 +8,15 @@ from numpy.typing import ArrayLike
 
 from pycox_dha._data.checks import as_times, check_count, check_level
 from pycox_dha._data.outcome import as_outcome
-from pycox_dha.evaluation._cohort import Estimate
-from pycox_dha.evaluation._forecast import Forecast, Key
-from pycox_dha.evaluation._hosts import Model, Rows
-from pycox_dha.evaluation._intervals import DIFFERENCE, LEAST_SUPPORT, interval
-from pycox_dha.evaluation._metrics import METRICS
-from pycox_dha.evaluation._plan import Plan, make_plan
-from pycox_dha.evaluation._predictions import Predictions
-from pycox_dha.evaluation._results import Record, against, as_table, reference_of
-from pycox_dha.evaluation._validation import CensoringChoice, Validation, prepare
+from pycox_dha._scoring._cohort import Estimate
+from pycox_dha._scoring._forecast import Forecast, Key
+from pycox_dha._scoring._hosts import Model, Rows
+from pycox_dha._scoring._intervals import DIFFERENCE, LEAST_SUPPORT, interval
+from pycox_dha._scoring._metrics import METRICS
+from pycox_dha._scoring._plan import Plan, make_plan
+from pycox_dha._scoring._predictions import Predictions
+from pycox_dha._scoring._results import Record, against, as_table, reference_of
+from pycox_dha._scoring._validation import CensoringChoice, Validation, prepare
 
 
 def score(

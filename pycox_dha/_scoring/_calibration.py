@@ -7,13 +7,13 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from pycox_dha._data.checks import as_times, check_count, check_level
-from pycox_dha.evaluation._cohort import Sample
-from pycox_dha.evaluation._hosts import Model, Rows
-from pycox_dha.evaluation._intervals import observed_interval, reach
-from pycox_dha.evaluation._plan import event_times
-from pycox_dha.evaluation._results import Record, as_table
-from pycox_dha.evaluation._smooth import Curve, inverse_cloglog
-from pycox_dha.evaluation._validation import CensoringChoice, prepare
+from pycox_dha._scoring._cohort import Sample
+from pycox_dha._scoring._hosts import Model, Rows
+from pycox_dha._scoring._intervals import observed_interval, reach
+from pycox_dha._scoring._plan import event_times
+from pycox_dha._scoring._results import Record, as_table
+from pycox_dha._scoring._smooth import Curve, inverse_cloglog
+from pycox_dha._scoring._validation import CensoringChoice, prepare
 
 _CURVE_POINTS = 50
 _TAIL = 0.005  # of the rows at either end, over which the curve is not drawn

@@ -14,15 +14,15 @@ from tqdm import tqdm
 from pycox_dha._data.checks import as_pandas, check_count, listed
 from pycox_dha._data.outcome import Outcome, as_outcome
 from pycox_dha._data.table import refuse_outcome_columns
-from pycox_dha.evaluation._calibration import quantile_groups
-from pycox_dha.evaluation._fitting import boosted_risk, check_model, fit_model
-from pycox_dha.evaluation._folds import Folds, Split, make_splits
-from pycox_dha.evaluation._forecast import Forecast, Key, Samples
-from pycox_dha.evaluation._hosts import Model, Rows, count_rows, take_rows
-from pycox_dha.evaluation._plan import Plan, make_plan
-from pycox_dha.evaluation._predictions import Predictions
-from pycox_dha.evaluation._results import Record, as_table
-from pycox_dha.evaluation._validation import CensoringChoice, Validation
+from pycox_dha._scoring._calibration import quantile_groups
+from pycox_dha._scoring._fitting import boosted_risk, check_model, fit_model
+from pycox_dha._scoring._folds import Folds, Split, make_splits
+from pycox_dha._scoring._forecast import Forecast, Key, Samples
+from pycox_dha._scoring._hosts import Model, Rows, count_rows, take_rows
+from pycox_dha._scoring._plan import Plan, make_plan
+from pycox_dha._scoring._predictions import Predictions
+from pycox_dha._scoring._results import Record, as_table
+from pycox_dha._scoring._validation import CensoringChoice, Validation
 
 
 def compare(

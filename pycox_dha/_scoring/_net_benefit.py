@@ -7,11 +7,11 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from pycox_dha._data.checks import as_times, check_level, listed
-from pycox_dha.evaluation._cohort import Estimate, Sample
-from pycox_dha.evaluation._hosts import Model, Rows
-from pycox_dha.evaluation._intervals import interval
-from pycox_dha.evaluation._results import Record, against, as_table, reference_of
-from pycox_dha.evaluation._validation import CensoringChoice, prepare
+from pycox_dha._scoring._cohort import Estimate, Sample
+from pycox_dha._scoring._hosts import Model, Rows
+from pycox_dha._scoring._intervals import interval
+from pycox_dha._scoring._results import Record, against, as_table, reference_of
+from pycox_dha._scoring._validation import CensoringChoice, prepare
 
 
 def net_benefit(

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pycox_dha.evaluation._cohort import Sample
+from pycox_dha._scoring._cohort import Sample
 
 _EXTREME = 1e-6  # predictions are held this far from 0 and 1
 _RIDGE = 1e-9  # keeps the fit finite where some range of risks has no events

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pycox_dha.evaluation._cohort import Estimate, Sample
-from pycox_dha.evaluation._intervals import DIFFERENCE, difference
+from pycox_dha._scoring._cohort import Estimate, Sample
+from pycox_dha._scoring._intervals import DIFFERENCE, difference
 
 Record = dict[str, Any]
 

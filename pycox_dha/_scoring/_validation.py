@@ -20,11 +20,11 @@ from pycox_dha._data.checks import (
 )
 from pycox_dha._data.outcome import Outcome, as_outcome, require_events
 from pycox_dha._data.subjects import likely_subjects
-from pycox_dha.evaluation._censoring import KAPLAN_MEIER, Censoring, by_covariates, by_model
-from pycox_dha.evaluation._cohort import Cohort, Estimate, Sample, Study
-from pycox_dha.evaluation._fitting import fit_model, is_unfitted
-from pycox_dha.evaluation._forecast import Samples
-from pycox_dha.evaluation._hosts import (
+from pycox_dha._scoring._censoring import KAPLAN_MEIER, Censoring, by_covariates, by_model
+from pycox_dha._scoring._cohort import Cohort, Estimate, Sample, Study
+from pycox_dha._scoring._fitting import fit_model, is_unfitted
+from pycox_dha._scoring._forecast import Samples
+from pycox_dha._scoring._hosts import (
     Model,
     Rows,
     as_arrays,
@@ -32,10 +32,10 @@ from pycox_dha.evaluation._hosts import (
     count_rows,
     take_rows,
 )
-from pycox_dha.evaluation._metrics import METRICS
-from pycox_dha.evaluation._plan import reached
-from pycox_dha.evaluation._predictions import Predictions, check_causes
-from pycox_dha.evaluation._predictors import Predictors
+from pycox_dha._scoring._metrics import METRICS
+from pycox_dha._scoring._plan import reached
+from pycox_dha._scoring._predictions import Predictions, check_causes
+from pycox_dha._scoring._predictors import Predictors
 
 CensoringChoice: TypeAlias = Any  # "auto", "km", each row's end of follow-up, or a model
 _ROUNDING = 2.5e-7  # of a time that was once in single precision

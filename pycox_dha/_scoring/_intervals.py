@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 from scipy.special import chdtri, expit, logit, ndtri, stdtr, stdtrit
 
-from pycox_dha.evaluation._cohort import Estimate, Sample
-from pycox_dha.evaluation._metrics import Scale
+from pycox_dha._scoring._cohort import Estimate, Sample
+from pycox_dha._scoring._metrics import Scale
 
 LEAST_SUPPORT = 4.5  # effective subjects, which rounds to five
 DIFFERENCE = ("difference", "difference_lower", "difference_upper", "p_value")

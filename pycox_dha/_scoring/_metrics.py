@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from pycox_dha._maths.concordance import PairSums, earlier_pair_sums, pair_sums
-from pycox_dha.evaluation._cohort import UNKNOWN, Estimate, Sample
-from pycox_dha.evaluation._smooth import Curve, cloglog, inverse_cloglog
+from pycox_dha._scoring._cohort import UNKNOWN, Estimate, Sample
+from pycox_dha._scoring._smooth import Curve, cloglog, inverse_cloglog
 
 Scale = Literal["identity", "log", "logit", "below_one"]
 _DIGITS = 12  # to which equal rows get equal risks, however a matrix product rounds them

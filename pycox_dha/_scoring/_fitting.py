@@ -15,9 +15,9 @@ from sklearn.utils.validation import check_is_fitted
 from pycox_dha._data.checks import as_pandas, select_columns
 from pycox_dha._data.outcome import Outcome
 from pycox_dha._data.table import TableEncoder
-from pycox_dha.evaluation._by_cause import ByCause
-from pycox_dha.evaluation._forecast import no_likelihood
-from pycox_dha.evaluation._hosts import (
+from pycox_dha._scoring._by_cause import ByCause
+from pycox_dha._scoring._forecast import no_likelihood
+from pycox_dha._scoring._hosts import (
     PYCOX_PROPORTIONAL,
     SKSURV_SCORERS,
     Encoded,
@@ -26,8 +26,8 @@ from pycox_dha.evaluation._hosts import (
     accepts,
     comes_from,
 )
-from pycox_dha.evaluation._plan import Plan
-from pycox_dha.evaluation._predictors import expected_events
+from pycox_dha._scoring._plan import Plan
+from pycox_dha._scoring._predictors import expected_events
 
 
 def check_model(name: Hashable, model: Model, plan: Plan, outcome: Outcome) -> None:

@@ -11,8 +11,8 @@ from scipy.special import logsumexp
 from pycox_dha._data.checks import ExtrapolationWarning, listed
 from pycox_dha._data.outcome import Outcome
 from pycox_dha._maths.risk_sets import RiskSets
-from pycox_dha.evaluation._predictions import Predictions
-from pycox_dha.evaluation._predictors import Predictors
+from pycox_dha._scoring._predictions import Predictions
+from pycox_dha._scoring._predictors import Predictors
 
 _KNOTS = 40
 _LEAST_LOG = -300.0

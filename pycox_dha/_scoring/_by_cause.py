@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from pycox_dha.evaluation._hosts import Model, Rows
-from pycox_dha.evaluation._predictions import Predictions
+from pycox_dha._scoring._hosts import Model, Rows
+from pycox_dha._scoring._predictions import Predictions
 
 _MOST_STEPS = 512
 

@@ -10,10 +10,10 @@ import numpy as np
 from pycox_dha._data.checks import ExtrapolationWarning, as_numbers, refuse_rows
 from pycox_dha._data.outcome import Outcome
 from pycox_dha._maths.concordance import first_distinct_step
-from pycox_dha.evaluation._cohort import Estimate, Sample
-from pycox_dha.evaluation._metrics import METRICS, OnGrid, WholeCurves
-from pycox_dha.evaluation._plan import Plan
-from pycox_dha.evaluation._predictions import BATCH_VALUES, Predictions, check_causes, step_at
+from pycox_dha._scoring._cohort import Estimate, Sample
+from pycox_dha._scoring._metrics import METRICS, OnGrid, WholeCurves
+from pycox_dha._scoring._plan import Plan
+from pycox_dha._scoring._predictions import BATCH_VALUES, Predictions, check_causes, step_at
 
 _FEWEST_STEPS = 32
 

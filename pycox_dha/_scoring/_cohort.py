@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pycox_dha._data.outcome import Outcome
-from pycox_dha.evaluation._censoring import Censoring
+from pycox_dha._scoring._censoring import Censoring
 
 _MOSTLY = 0.9  # of the rows that reach a horizon: if so many are censored there, they all count
 

@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike
 
 from pycox_dha._curves.recalibration import Recalibration
 from pycox_dha._data.outcome import as_outcome
-from pycox_dha.evaluation._hosts import (
+from pycox_dha._scoring._hosts import (
     Model,
     Rows,
     check_same_rows,

@@ -5,7 +5,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from pycox_dha._data.checks import as_numbers, as_times
-from pycox_dha.evaluation._hosts import check_same_rows
+from pycox_dha._scoring._hosts import check_same_rows
 
 _ROUNDING = 1e-4  # float32 sums leave probabilities slightly outside [0, 1]
 

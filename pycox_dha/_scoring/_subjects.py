@@ -15,10 +15,11 @@ from pycox_dha._data.checks import (
     as_times,
     check_aligned,
     per_row,
+    refuse_rows,
 )
 from pycox_dha._data.outcome import group_codes
-from pycox_dha.evaluation._hosts import Model, Rows, comes_from
-from pycox_dha.evaluation._predictions import Predictions, own_times, predict_curves
+from pycox_dha._scoring._hosts import Model, Rows, comes_from
+from pycox_dha._scoring._predictions import Predictions, own_times, predict_curves
 
 _EVEN_TIMES = 600
 _MOST_CURVES = 500
@@ -121,28 +122,18 @@ class Subjects:
         return as_numbers(values, method).T
 
     def _free(self) -> np.ndarray:
-        """Return the chance of being free of each cause, shape (causes, T, subjects).
-
-        Given survival to a, the incidence of a cause is ``(F(a + t) - F(a)) / S(a)``.
-        """
+        """Return the chance of being free of each cause, shape (causes, T, subjects)."""
         source = self._source
         if self._is_ours and self._asked:
             return predict_curves(source.model, source.X, self.times, **self._asked).values
-        if self.after is None:
-            return source.at(self.times)
-        curves = []
-        for row, start in enumerate(self.after):
-            # Rounding must not leave a sum such as 0.7 + 0.1 short of a step at 0.8.
-            times = np.append(start, (start + self.times) * (1 + 4 * np.finfo(float).eps))
-            free = source.take(slice(row, row + 1)).at(times).astype(float)
-            survival = 1 - (1 - free[:, 0]).sum()
-            if survival < 1e-12:
-                raise ValueError(
-                    f"The row at position {row} has no chance of surviving to {start:g}. Give an "
-                    "earlier conditional_after."
-                )
-            curves.append(1 - (free[:, :1] - free[:, 1:]) / survival)
-        return np.concatenate(curves, axis=2)
+        if self.after is not None:
+            rows = np.arange(source.n_rows)
+            free = source.at(self.after)[:, rows, rows]
+            doomed, advice = 1 - (1 - free).sum(axis=0) < 1e-12, "Give an earlier one."
+            refuse_rows(
+                doomed, self.after, "There is no chance of surviving to conditional_after", advice
+            )
+        return source.given(self.after).at(self.times)
 
     def _within_follow_up(self, predict: Callable[[], np.ndarray]) -> np.ndarray:
         """Return `predict()`, shape (..., T, subjects), with NaN outside each subject's span."""

@@ -10,7 +10,7 @@ from sklearn.model_selection import RepeatedKFold, RepeatedStratifiedKFold
 from pycox_dha._data.checks import check_count
 from pycox_dha._data.outcome import Outcome
 from pycox_dha._data.subjects import likely_subjects
-from pycox_dha.evaluation._hosts import Rows, as_arrays
+from pycox_dha._scoring._hosts import Rows, as_arrays
 
 Split = tuple[np.ndarray, np.ndarray]
 Folds: TypeAlias = Any  # a number, any object with scikit-learn's `split`, or the splits

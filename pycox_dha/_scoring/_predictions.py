@@ -11,7 +11,7 @@ import pandas as pd
 
 from pycox_dha._data.checks import as_numbers, as_pandas, check_finite, warn_past_follow_up
 from pycox_dha._data.table import UnfamiliarRowsWarning
-from pycox_dha.evaluation._hosts import (
+from pycox_dha._scoring._hosts import (
     PYCOX_PROPORTIONAL,
     Encoded,
     Model,
@@ -22,7 +22,7 @@ from pycox_dha.evaluation._hosts import (
     take_rows,
     unwrap,
 )
-from pycox_dha.evaluation._tables import (
+from pycox_dha._scoring._tables import (
     check_falling,
     check_probabilities,
     check_time_index,

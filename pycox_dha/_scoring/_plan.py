@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from pycox_dha._data.checks import as_times, listed
 from pycox_dha._data.outcome import Outcome
-from pycox_dha.evaluation._metrics import METRICS
+from pycox_dha._scoring._metrics import METRICS
 
 _GRID_POINTS = 100
 

@@ -11,7 +11,7 @@ from scipy.stats import rankdata
 from pycox_dha._data.checks import NUMBER_KINDS, as_numbers, as_pandas
 from pycox_dha._data.outcome import Outcome
 from pycox_dha._maths.risk_sets import RiskSets
-from pycox_dha.evaluation._hosts import Rows
+from pycox_dha._scoring._hosts import Rows
 
 _FALSE_ALARMS = 0.01  # the chance that a table of noise is taken to predict anything
 _MOST_COLUMNS = 32  # that a censoring model gets

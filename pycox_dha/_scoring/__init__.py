@@ -1,0 +1,1 @@
+"""Scores of any model on held-out rows. `pycox_dha.evaluation` has the public names."""

@@ -1,0 +1,127 @@
+"""The held-out score that is lost when a column is shuffled."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from pycox_dha._data.checks import check_count, check_level, listed
+from pycox_dha._data.outcome import as_outcome
+from pycox_dha._scoring._cohort import Estimate, Sample
+from pycox_dha._scoring._forecast import Forecast
+from pycox_dha._scoring._hosts import Model, Rows, check_same_rows
+from pycox_dha._scoring._intervals import difference
+from pycox_dha._scoring._plan import make_plan
+from pycox_dha._scoring._predictions import Predictions, check_causes
+from pycox_dha._scoring._validation import CensoringChoice, Validation
+from pycox_dha.inspection._table import Columns, Table, check_work
+
+_SIGNS = {"brier": -1, "auc": 1, "uno_c": 1, "log_likelihood": 1}  # 1 where higher is better
+_SHUFFLED_ROWS, _MOST_REPEATS = 10_000, 10
+
+
+def importance(
+    model: Model,
+    X: Rows,
+    y: object,
+    *,
+    columns: Columns = None,
+    metric: str | None = None,
+    times: ArrayLike | None = None,
+    cause: int | None = None,
+    censoring: CensoringChoice = "auto",
+    conditional_after: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+    n_repeats: int | None = None,
+    level: float = 0.95,
+    random_state: int | np.random.Generator | None = 0,
+) -> pd.DataFrame:
+    """Return how much worse a fitted model scores when each column is shuffled among the rows.
+
+    Parameters
+    ----------
+    model, X, y, censoring, conditional_after, groups, level
+        As in `evaluation.score`. The rows should be held out.
+    columns : optional
+        Some columns, or a dict of names and lists of columns to shuffle together. The default is
+        each column that the model reads.
+    metric : {"brier", "auc", "uno_c", "log_likelihood"}, optional
+        The default is the Brier score, or the likelihood if the outcome allows nothing else.
+    times : optional
+        The horizons that the score is averaged over. The default is the events' quartiles.
+    cause
+        One of the competing causes. The default is any event.
+    n_repeats : optional
+        Shuffles of each column. The default is enough for 10,000 rows in all, and at most 10.
+    random_state
+        Seeds the shuffles, which are the same for every column.
+
+    Returns
+    -------
+    DataFrame
+        Columns ``column``, ``value``, ``lower`` and ``upper``, from the most important. A value
+        above 0 is a loss, whatever the metric. The limits are for this fit, on other such rows.
+    """
+    check_level(level)
+    check_same_rows(X, y, groups, conditional_after)
+    table = Table(model, X, cause)
+    sets, n = table.sets(columns), len(table.frame)
+    if n_repeats is None:
+        n_repeats = min(-(-_SHUFFLED_ROWS // n), _MOST_REPEATS)
+    work = check_count(n_repeats, "n_repeats") * len(sets) * table.frame.size
+    check_work(work, "Give fewer rows, or name the `columns` of interest.")
+    outcome = as_outcome(y, n_causes=None, n_rows=n, intervals=True)
+    n_causes = int(outcome.events.max())
+    check_causes(len(table.source.first_row(0.0).values), n_causes)
+    asked = {"censoring": censoring, "conditional_after": conditional_after, "groups": groups}
+    rows = Validation(X, outcome, times=times, **asked)
+    metric = metric or ("log_likelihood" if rows.likelihood_only else "brier")
+    if metric not in _SIGNS:
+        raise ValueError(f"metric must be one of {listed(_SIGNS)}, but is {metric!r}.")
+    if metric == "log_likelihood" and cause is not None and n_causes > 1:
+        raise ValueError("The likelihood is of every cause at once. Leave out `cause`.")
+    if metric != "log_likelihood" and cause is None and n_causes > 1:
+        rows = Validation(
+            X, replace(outcome, events=outcome.events.clip(0, 1)), times=times, **asked
+        )
+    plan = make_plan(
+        rows.outcome, [rows.outcome], metric, times, None, rows.n_causes, rows.likelihood_only
+    )
+
+    def scores(source: Predictions) -> list[tuple[Sample, Estimate]]:
+        source = rows.predictions(source)
+        if metric == "log_likelihood":
+            forecast = Forecast(source, plan, rows.outcome, rows.given)
+            return [(sample, estimate) for _, sample, estimate in forecast.scores(rows.sample)]
+        risks = table.risk(1 - source.at(plan.times).astype(float))
+        return [
+            (rows.sample(time, cause or 1), rows.estimate(metric, risk, time, cause or 1))
+            for time, risk in zip(plan.times, risks, strict=True)
+        ]
+
+    def mean(results: list[tuple[Sample, Estimate]]) -> Estimate:
+        factor = _SIGNS[metric] / len(results)
+        value, influence = (sum(own[part] for _, own in results) for part in (0, 1))
+        return Estimate(factor * value, factor * influence)
+
+    rng, records = np.random.default_rng(random_state), list[tuple[Hashable, float, float, float]]()
+    # The scored rows pass their values round in a ring, so that none keeps its own.
+    orders = [rng.permutation(rows.rows) for _ in range(n_repeats)]
+    whole = scores(table.source)
+    sample = max((own for own, _ in whole), key=lambda own: own.support)
+    with table.quietly():
+        for name, members in sets.items():
+            shuffled = []
+            for order in orders:
+                frame, donors = table.frame.copy(deep=False), np.arange(n)
+                donors[order] = np.roll(order, 1)
+                for column in members:
+                    frame[column] = table.frame[column].array.take(donors)
+                shuffled += scores(table.predictions(frame))
+            records.append((name, *difference(sample, mean(whole), mean(shuffled), level)[:3]))
+    result = pd.DataFrame(records, columns=["column", "value", "lower", "upper"])
+    result = result.sort_values("value", ascending=False, kind="stable", ignore_index=True)
+    result.attrs = {"metric": metric, "cause": cause, "level": level}
+    return result
