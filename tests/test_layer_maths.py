@@ -90,7 +90,7 @@ def newton():
 
 def test_the_quadratic_is_that_of_the_whole_design(newton):
     (r,), shapes = newton.regressions, newton.shapes
-    ((block, fit),) = newton._fits([newton.blocks._block(slice(None))])
+    ((block, fit),) = newton.fits([newton.blocks._block(slice(None))])
     by_row = np.vstack(
         [np.ones((len(shapes.baseline), 1500)), block.features[r.features[r.active]]]
     )

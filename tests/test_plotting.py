@@ -173,7 +173,7 @@ def test_other_models_and_tables_are_conditioned_too(data):
     surv = pd.DataFrame([1, 0.8, 0.2, 0], [0, 0.7, 0.8, 1])
     ax = plotting.plot_incidence(surv, times=[0.1], conditional_after=0.7)
     assert drawn(ax)[1].item() == pytest.approx(0.75)
-    with pytest.raises(ValueError, match="no chance of surviving to 1"):
+    with pytest.raises(ValueError, match="no chance of surviving to conditional_after"):
         plotting.plot_survival(surv, conditional_after=1)
     with pytest.raises(TypeError, match="need a model of this package"):
         plotting.plot_survival(cox, X[:3], **PATHS)
