@@ -33,6 +33,11 @@ def save(model: object, path: str | os.PathLike[str]) -> None:
     The file holds no pickle and no training rows. It replaces an earlier one at `path` only once
     it is complete.
     """
+    save_with_roles(model, path, None)
+
+
+def save_with_roles(model: object, path: str | os.PathLike[str], roles: dict | None) -> None:
+    """Do `save`, adding what the command knows of the columns, as plain JSON values."""
     kind = type(model).__name__
     if kind not in _MODELS or type(model) is not _model_class(kind):
         raise TypeError(
@@ -41,7 +46,8 @@ def save(model: object, path: str | os.PathLike[str]) -> None:
         )
     arrays: dict[str, np.ndarray] = {}
     state = encode(_model_class(kind)._to_file(model), arrays)
-    header = json.dumps({"format": FORMAT, "model": kind, "state": state})
+    extra = {} if roles is None else {"roles": roles}
+    header = json.dumps({"format": FORMAT, "model": kind, "state": state} | extra)
     content = safetensors.numpy.save(arrays, {_KEY: header, _CHECKSUM: _BLANK.decode()})
     with replacing(path) as file:
         file.write(_with_checksum(content, _BLANK, hashlib.sha256(content).hexdigest().encode()))
@@ -65,6 +71,15 @@ def load(
     device
         Where a net is to run, wherever it was trained. The default is the GPU if there is one.
     """
+    return load_with_roles(path, net, device)[0]
+
+
+def load_with_roles(
+    path: str | os.PathLike[str],
+    net: "torch.nn.Module | None" = None,
+    device: "torch.device | str | None" = None,
+) -> tuple[Any, dict[str, Any]]:
+    """Do `load`, and also return the roles of the columns, which are empty unless it has them."""
     content = Path(path).read_bytes()
     with _damaged(f"{path} is damaged, or was not written by pycox_dha.save.", ValueError):
         arrays = safetensors.numpy.load(content)
@@ -83,7 +98,8 @@ def load(
     with _damaged(f"{path} is damaged: it does not describe a whole model."):
         state = decode(header["state"], arrays)
         state = format_1.upgrade(kind, state) if version == 1 else state
-        return _model_class(kind)._from_file(state, device, *[net] * (kind in _NEURAL))
+        model = _model_class(kind)._from_file(state, device, *[net] * (kind in _NEURAL))
+        return model, dict(header.get("roles", {}))
 
 
 def check_format(version: int, path: object) -> None:

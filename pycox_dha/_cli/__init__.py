@@ -1,0 +1,1 @@
+"""The shell command: `fit`, `predict`, `report`, and the comparison of models."""

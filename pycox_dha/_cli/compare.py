@@ -1,0 +1,163 @@
+"""Fit survival models on a data set and print their held-out scores."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+import pycox_dha
+from pycox_dha._cli.arguments import EMBEDDED, PYCOX_SETS
+from pycox_dha._cli.covariates import as_found, describe, own_names
+from pycox_dha._cli.models import build
+from pycox_dha._cli.reading import TableFile
+from pycox_dha._data.checks import select_columns
+from pycox_dha._data.outcome import Outcome, as_outcome, subject_codes
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_SHOWN = {"uno_c": "C-index (Uno)", "brier": "Brier score", "integrated_brier": "Integrated Brier"}
+
+
+def run(args: argparse.Namespace) -> None:
+    """Score the models on a held-out fifth, or by cross-validation."""
+    X, outcome, subjects = _load(args)
+    if args.output:
+        args.output.mkdir(parents=True, exist_ok=True)
+    name = "FLCHAIN" if args.dataset == EMBEDDED else args.dataset
+    print(f"{name}: {len(X):,} rows, {X.shape[1]} covariates, {outcome.events.sum():,} events")
+    print(describe(X))
+    report = _hold_out if args.folds is None else _cross_validate
+    report(args, X, outcome, subjects)
+    if args.output:
+        print(f"Tables and figures are in {args.output}")
+
+
+def _load(args: argparse.Namespace) -> tuple[pd.DataFrame, Outcome, np.ndarray | None]:
+    """Return the covariates, the outcome and the subject of each row."""
+    if args.dataset == EMBEDDED:
+        from sksurv.datasets import load_flchain
+
+        X, y = load_flchain()
+        # `chapter` is the cause of death, so it is known only for those who died.
+        return X.drop(columns="chapter"), as_outcome(y), None
+    if args.dataset in PYCOX_SETS:
+        loader = getattr(pycox_dha.datasets, args.dataset)
+        # KKBOX's censoring time is the duration itself for everyone who stayed.
+        rows = loader.read_df().drop(columns="censor_duration", errors="ignore")
+        duration = getattr(loader, "col_duration", "duration")
+        event, subject = getattr(loader, "col_event", "event"), "msno" if "msno" in rows else None
+    elif Path(args.dataset).is_file():
+        rows, duration, event, subject = _read_file(args), args.duration, args.event, args.id
+    else:
+        raise ValueError(
+            f"{args.dataset!r} is neither a file nor one of {', '.join([EMBEDDED, *PYCOX_SETS])}."
+        )
+    roles = [duration, event] if subject is None else [duration, event, subject]
+    select_columns(rows, roles)
+    outcome = as_outcome(
+        (rows[duration], rows[event]), names={"durations": duration, "events": event}
+    )
+    subjects = None if subject is None else subject_codes(rows[subject], outcome)
+    return rows.drop(columns=roles), outcome, subjects
+
+
+def _read_file(args: argparse.Namespace) -> pd.DataFrame:
+    outcome, ids = [args.duration, args.event], [args.id] if args.id else []
+    file = TableFile(Path(args.dataset), args, [*outcome, *ids])
+    names = file.others([*outcome, *ids])
+    if "entry" in names:
+        raise ValueError(
+            "Column 'entry' would be read as a covariate. For delayed entry use `pycox-dha fit "
+            "--entry`. If it is a covariate, rename it."
+        )
+    chunk = file.read([*outcome, *ids, *names])
+    rows = as_found(chunk, names, own_names(file, args.categories))
+    return rows.assign(
+        **{name: chunk[name].numbers() for name in outcome},
+        **{name: chunk[name].levels() for name in ids},
+    )
+
+
+def _hold_out(
+    args: argparse.Namespace, X: pd.DataFrame, outcome: Outcome, subjects: np.ndarray | None
+) -> None:
+    from pycox_dha._scoring._fitting import fit_model
+    from pycox_dha._scoring._folds import make_splits
+    from pycox_dha.evaluation import calibration, score
+
+    train, test = make_splits(X, outcome, subjects, 5, 1, args.seed)[0]
+    groups, test_groups = (None, None) if subjects is None else (subjects[train], subjects[test])
+    X_test, y_test, y_train = X.iloc[test], outcome.take(test), outcome.take(train)
+    options: dict[str, Any] = {"y_train": y_train, "groups": test_groups, "metrics": list(_SHOWN)}
+    models = {}
+    for name in dict.fromkeys(args.models):
+        print(f"Fitting {name} on {len(train):,} rows", flush=True)
+        models[name] = fit_model(build(name, True), X.iloc[train], y_train, groups, args.seed)
+    table = score(models, X_test, y_test, **options)
+    print(f"\nScores on {len(test):,} held-out rows, with 95% intervals")
+    _print_scores(table, "{value:.4f} ({lower:.4f} to {upper:.4f})")
+    if not args.output:
+        return
+    from pycox_dha import plotting
+
+    calibrations = calibration(models, X_test, y_test, groups=test_groups)
+    table.to_csv(args.output / "scores.csv", index=False)
+    calibrations.to_csv(args.output / "calibration.csv", index=False)
+    _save(plotting.plot_calibration(calibrations), args.output / "calibration.png")
+    shown = test[len(test) // 10 :: max(len(test) // 5, 1)][:5]
+    few, labels = X.iloc[shown], [f"Row {position}" for position in shown]
+    for name, model in models.items():
+        _save(
+            plotting.plot_survival(model, few, labels=labels), args.output / f"{name}-survival.png"
+        )
+        if name.endswith("dha"):
+            _save(
+                plotting.plot_hazard(model, few, labels=labels), args.output / f"{name}-hazard.png"
+            )
+
+
+def _cross_validate(
+    args: argparse.Namespace, X: pd.DataFrame, outcome: Outcome, subjects: np.ndarray | None
+) -> None:
+    from pycox_dha.evaluation import compare, compare_risk_groups, summarize
+
+    models = {name: build(name, False) for name in args.models}
+    options = {"groups": subjects, "cv": args.folds, "n_repeats": 1, "random_state": args.seed}
+    scores = compare(models, X, outcome, **options)
+    summary = summarize(scores)
+    tests = ["" if np.isnan(p) else f", p={p:.3f}" for p in summary["p_value"]]
+    print(f"\nMean (SD) of {args.folds} folds, with corrected t-tests against {args.models[0]}")
+    _print_scores(summary.assign(test=tests), "{mean:.4f} ({std:.4f}){test}")
+    if not args.output:
+        return
+    from pycox_dha import plotting
+
+    by_risk = compare_risk_groups(models, X, outcome, **options)
+    scores.to_csv(args.output / "folds.csv", index=False)
+    summary.to_csv(args.output / "summary.csv", index=False)
+    summarize(by_risk).to_csv(args.output / "risk-groups.csv", index=False)
+    _save(plotting.plot_risk_groups(by_risk), args.output / "risk-groups.png")
+
+
+def _print_scores(table: pd.DataFrame, cell: str) -> None:
+    """Print a line for each metric and horizon, and a column of `cell` for each model."""
+    lines: dict[str, dict[str, str]] = {}
+    for row in table[table["metric"].isin(_SHOWN)].to_dict("records"):
+        word = "to" if row["metric"] == "integrated_brier" else "at"
+        label = f"{_SHOWN[row['metric']]} {word} {row['time']:g}"
+        lines.setdefault(label, {})[row["model"]] = cell.format_map(row)
+    print(pd.DataFrame.from_dict(lines, orient="index").to_string())
+    if table["excluded"].any():
+        print("Rows that could never be followed to a horizon are left out of its scores.")
+    print("A higher C-index and a lower Brier score are better.")
+
+
+def _save(ax: "Axes", path: Path) -> None:
+    import matplotlib.pyplot as plt
+
+    plt.sca(ax)
+    plt.savefig(path, dpi=150)
+    plt.close()

@@ -1,0 +1,40 @@
+"""`pycox-dha report`: a saved model's validation on a file."""
+
+from argparse import Namespace
+from dataclasses import replace
+
+from pycox_dha import evaluation
+from pycox_dha._cli.models import SavedModel
+from pycox_dha._cli.outcomes import read_cohort
+from pycox_dha._cli.reading import TableFile
+from pycox_dha._cli.writing import check_output
+from pycox_dha._data.checks import listed
+
+
+def run(args: Namespace) -> None:
+    """Write the report."""
+    check_output(args.output, args.data, args.model)
+    saved = SavedModel(args)
+    roles, causes = saved.roles, saved.roles.causes
+    if len(causes) > 1 and not roles.cause:
+        roles = replace(roles, cause=roles.event, event=None)
+    roles.check()
+    file = TableFile(args.data, args, [*saved.columns, *roles.columns])
+    if not args.id and roles.id not in file:
+        roles = replace(roles, id=None)
+    cohort = read_cohort(file, roles, args, saved.columns)
+    if len(cohort.roles.causes) > max(len(causes), 1):
+        raise ValueError(f"The model has one cause, but the file {listed(cohort.roles.causes)}.")
+    legend = [f"time in {roles.unit}"] if roles.unit else []
+    legend += [f"cause {i} is {label}" for i, label in enumerate(causes, 1) if label != str(i)]
+    evaluation.report(
+        saved.model,
+        saved.covariates(cohort.chunk),
+        cohort.outcome,
+        args.output,
+        times=args.horizon,
+        groups=cohort.groups,
+        level=args.level,
+        title=f"{args.title} ({', '.join(legend)})" if legend else args.title,
+    )
+    print(f"The report is in {args.output}")

@@ -1,0 +1,71 @@
+"""What each column is for, as options give it and a model file remembers it."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Self
+
+_FORMS = ({"duration"}, {"lower", "upper"}, {"start", "end"})
+_OUTCOME = ("duration", "lower", "upper", "start", "end", "event", "cause", "entry")
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The columns that are not covariates, under the names of their options.
+
+    Attributes
+    ----------
+    censored
+        The labels in `event` or `cause` that mean no event. None stands for the usual ones.
+    causes
+        The label of each cause, in the order of the model's codes.
+    """
+
+    duration: str | None = None
+    lower: str | None = None
+    upper: str | None = None
+    start: str | None = None
+    end: str | None = None
+    event: str | None = None
+    cause: str | None = None
+    entry: str | None = None
+    weights: str | None = None
+    frequency: str | None = None
+    id: str | None = None
+    unit: str | None = None
+    time_zone: str | None = None
+    censored: Sequence[str] | None = None
+    causes: Sequence[str] = ()
+
+    def updated(self, args: Namespace) -> Self:
+        """Return these roles under the options. Another form of outcome replaces this one whole."""
+        names = [field.name for field in fields(self)]
+        given = {name: value for name in names if (value := vars(args).get(name)) is not None}
+        if self.unit and given.get("unit", self.unit) != self.unit:
+            raise ValueError(f"The model counts time in {self.unit}. Leave out --unit.")
+        is_other = any(form & set(given) and not form & set(self._named()) for form in _FORMS)
+        return replace(self, **(dict.fromkeys(_OUTCOME) if is_other else {}) | given)
+
+    def check(self) -> None:
+        """Refuse roles that do not make one outcome."""
+        named = self._named()
+        if [form & set(named) for form in _FORMS if form & set(named)] not in [[f] for f in _FORMS]:
+            raise ValueError(
+                "Name one outcome: --duration and --event, --lower and --upper, or --start, --end "
+                "and --cutoff."
+            )
+        if self.duration and not (self.event or self.cause):
+            raise ValueError("--duration needs --event, or --cause if there are several.")
+        if self.start and self.entry:
+            raise ValueError("With dates, give the entry as --observed-from: a date or a column.")
+        if len(set(named.values())) < len(named):
+            raise ValueError("One column is named for two roles.")
+
+    @property
+    def columns(self) -> list[str]:
+        """The columns that have a role."""
+        return list(self._named().values())
+
+    def _named(self) -> dict[str, str]:
+        roles = (*_OUTCOME, "weights", "frequency", "id")
+        return {role: name for role in roles if (name := getattr(self, role)) is not None}
