@@ -153,7 +153,7 @@ def test_start_stop_rows_give_one_fit_in_any_order(kind):
     for rows in (np.arange(len(x)), np.argsort(outcome.entry, kind="stable")):
         part = outcome.take(rows)
         model = kind().fit(x.iloc[rows], part.durations, part.events, part.entry)
-        curves.append(model.survival(x, 3))
+        curves.append(model.survival(x, 2, conditional_after=1))
     np.testing.assert_allclose(*curves, atol=1e-4)
 
 

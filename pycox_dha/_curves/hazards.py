@@ -6,6 +6,7 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.special import exprel
 
+from pycox_dha._curves.discount import Discount
 from pycox_dha._data.outcome import Outcome
 from pycox_dha._maths.likelihood import event_density
 from pycox_dha._maths.time_scale import TimeScale
@@ -164,20 +165,26 @@ class HazardCurves:
         return times if start is None else np.maximum(times - start, 0)
 
     def restricted_mean(
-        self, end: np.ndarray, start: np.ndarray | None = None, cause: int | None = None
+        self,
+        end: np.ndarray,
+        start: np.ndarray | None,
+        discount: Discount,
+        cause: int | None = None,
     ) -> np.ndarray:
         """Return the mean time from `start` to `end` with no event of this `cause`: (1, n)."""
         begin = np.zeros((1, 1)) if start is None else start
         doublings = np.log2(max(1.0, end.max() / self.scale.follow_up))
         later = self.scale.follow_up * 2 ** (np.arange(1, 8 * doublings + 2) / 8)
         edges = np.append(self.scale.breaks, later)[:, None].clip(begin, end)
+        edges = discount.worth(edges - begin)
         middle, half = (edges[1:] + edges[:-1]) / 2, np.diff(edges, axis=0) / 2
         mean = np.zeros((1, self._total.shape[1]))
         for node in np.polynomial.legendre.leggauss(2)[0]:
+            times = begin + discount.ahead(middle + node * half)
             if cause is None:
-                free = np.exp(-self.cumulative_hazard(middle + node * half, start))
+                free = np.exp(-self.cumulative_hazard(times, start))
             else:
-                free = 1 - self.incidence(middle + node * half, start)[..., cause - 1]
+                free = 1 - self.incidence(times, start)[..., cause - 1]
             mean += (half * free).sum(axis=0)
         return mean
 

@@ -7,6 +7,7 @@ from typing import Generic, Protocol, TypeVar, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
+from pycox_dha._curves.discount import Discount
 from pycox_dha._curves.errors import Error, Errors, Interval, risk_interval, share_interval
 from pycox_dha._curves.hazards import HazardCurves
 from pycox_dha._curves.paths import Paths
@@ -43,7 +44,9 @@ class Curves(Protocol):
 
     def quantile(self, q: np.ndarray, start: np.ndarray | None) -> np.ndarray: ...
 
-    def restricted_mean(self, end: np.ndarray, start: np.ndarray | None) -> np.ndarray: ...
+    def restricted_mean(
+        self, end: np.ndarray, start: np.ndarray | None, discount: Discount
+    ) -> np.ndarray: ...
 
 
 C = TypeVar("C", bound=Curves)
@@ -177,32 +180,38 @@ class Query(Generic[C]):
         return values.T if np.ndim(q) else values[0]
 
     def restricted_mean(
-        self, horizon: ArrayLike | None = None, cause: int | None = None
+        self, horizon: ArrayLike | None = None, cause: int | None = None, discount: float = 0.0
     ) -> np.ndarray:
         """Return the mean time with no event of this `cause` up to `horizon`, shape (n,).
 
-        The default is the end of follow-up.
+        The default is the end of follow-up. Time is worth less at the rate `discount`.
         """
-        cause = self._cause(cause)
-        return self._until(horizon, lambda c, end, start, _: _mean_time(c, end, start, cause))[0]
+        cause, rate = self._cause(cause), Discount(discount)
+        return self._until(
+            horizon, lambda c, end, start, _: _mean_time(c, end, start, cause, rate)
+        )[0]
 
     def restricted_mean_interval(
-        self, horizon: ArrayLike | None, level: float, cause: int | None = None
+        self,
+        horizon: ArrayLike | None,
+        level: float,
+        cause: int | None = None,
+        discount: float = 0.0,
     ) -> Interval:
         """Return `restricted_mean` with limits, from those of the share of the time that is lost.
 
         That share is the mean risk over the time, and its error is that of the midpoint rule.
         """
-        errors, cause = self._errors(level), self._cause(cause)
+        errors, cause, rate = self._errors(level), self._cause(cause), Discount(discount)
         parts = (np.arange(_ERROR_NODES)[:, None] + 0.5) / _ERROR_NODES
 
         def view(
             curves: C, end: np.ndarray, start: np.ndarray | None, rows: Positions
         ) -> np.ndarray:
             begin = 0 if start is None else start
-            mean, span = _mean_time(curves, end, start, cause), end - begin
+            mean, span = _mean_time(curves, end, start, cause, rate), rate.worth(end - begin)
             # Nodes are closer early on, where the risk of a frail row does all its rising.
-            at = begin + parts**2 * span
+            at = begin + rate.ahead(parts**2 * span)
             weights = np.exp(-log_free(curves, at, start, cause)) * 2 * parts / _ERROR_NODES
             variance = errors(rows, curves).variance_over_time(at, weights, start, cause)
             lost = share_interval(1 - mean / (span + (span == 0)), np.sqrt(variance), level)
@@ -393,11 +402,11 @@ def log_free(
 
 
 def _mean_time(
-    curves: Curves, end: np.ndarray, start: np.ndarray | None, cause: int | None
+    curves: Curves, end: np.ndarray, start: np.ndarray | None, cause: int | None, rate: Discount
 ) -> np.ndarray:
     if cause is None:
-        return curves.restricted_mean(end, start)
-    return cast(HazardCurves, curves).restricted_mean(end, start, cause)
+        return curves.restricted_mean(end, start, rate)
+    return cast(HazardCurves, curves).restricted_mean(end, start, rate, cause)
 
 
 def _warn_if_unobserved(latest: float, curves: Curves) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from pycox_dha._curves.discount import Discount
 from pycox_dha._curves.query import Source
 from pycox_dha._maths.breslow import Baseline
 
@@ -46,7 +47,9 @@ class StepCurves:
         step = np.searchsorted(self.baseline.cumulative, needed)
         return np.where(q > 0, np.append(self.baseline.times, np.inf)[step] - start, 0)
 
-    def restricted_mean(self, end: np.ndarray, start: np.ndarray | None) -> np.ndarray:
+    def restricted_mean(
+        self, end: np.ndarray, start: np.ndarray | None, discount: Discount
+    ) -> np.ndarray:
         """Return the area under the steps from `start` to `end`, shape (1, n)."""
         jumps = np.diff(self.baseline.cumulative, prepend=0) > 0
         edges = np.concatenate([[0], self.baseline.times[jumps], [np.inf]])
@@ -57,7 +60,8 @@ class StepCurves:
             hazard = np.maximum(levels - self.baseline.spent(low), 0)
             with np.errstate(over="ignore"):
                 logs = -self.risk[rows, None] * hazard
-            area[rows] = np.vecdot(np.exp(logs, out=logs), np.diff(edges.clip(low, high)))
+            widths = np.diff(discount.worth(edges.clip(low, high) - low))
+            area[rows] = np.vecdot(np.exp(logs, out=logs), widths)
         return area[None]
 
 

@@ -202,13 +202,15 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
         *,
         cause: int | None = None,
         conditional_after: ArrayLike | None = None,
+        discount: float = 0.0,
     ) -> np.ndarray:
         """Return the mean event-free time up to one `horizon`, or each row's, shape (n,).
 
         The default is the end of follow-up. With `conditional_after` there is no default. With a
         `cause`, only its events count, so the rest of the horizon is the time lost to that cause.
+        `discount` is a continuous rate per unit of time: a moment t ahead counts exp(-discount t).
         """
-        return self._query(X, conditional_after).restricted_mean(horizon, cause)
+        return self._query(X, conditional_after).restricted_mean(horizon, cause, discount)
 
     def predict_risk_interval(
         self,
@@ -244,9 +246,12 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
         *,
         cause: int | None = None,
         conditional_after: ArrayLike | None = None,
+        discount: float = 0.0,
     ) -> Interval:
         """Return `predict_restricted_mean`, and its lower and upper limits: each of shape (n,)."""
-        return self._query(X, conditional_after).restricted_mean_interval(horizon, level, cause)
+        return self._query(X, conditional_after).restricted_mean_interval(
+            horizon, level, cause, discount
+        )
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

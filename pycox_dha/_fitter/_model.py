@@ -380,13 +380,15 @@ class HarmonicCoxFitter(_host.CoxHost):
         horizon: ArrayLike | None = None,
         *,
         conditional_after: ArrayLike | None = None,
+        discount: float = 0.0,
     ) -> pd.Series:
         """Return the mean event-free time up to one `horizon`, or each row's, shape (n,).
 
         The default is the end of the stratum's follow-up. With `conditional_after` there is none.
+        `discount` is a continuous rate per unit of time: a moment t ahead counts exp(-discount t).
         """
         query, labels = _predict.query(self._fit, X, conditional_after)
-        return pd.Series(query.restricted_mean(horizon), labels)
+        return pd.Series(query.restricted_mean(horizon, discount=discount), labels)
 
     def predict_risk_interval(
         self,
@@ -412,9 +414,12 @@ class HarmonicCoxFitter(_host.CoxHost):
         *,
         cause: int | None = None,
         conditional_after: ArrayLike | None = None,
+        discount: float = 0.0,
     ) -> Interval:
         """Return `predict_restricted_mean`, and its lower and upper limits: each of shape (n,)."""
-        return self._query(X, conditional_after).restricted_mean_interval(horizon, level, cause)
+        return self._query(X, conditional_after).restricted_mean_interval(
+            horizon, level, cause, discount
+        )
 
     @property
     def _scope(self) -> Scope:

@@ -99,6 +99,7 @@ class Predictions:
         *,
         cause: int | None = None,
         conditional_after: ArrayLike | None = None,
+        discount: float = 0.0,
         entry: None = None,
         groups: None = None,
         batch_size: int | None = None,
@@ -108,9 +109,10 @@ class Predictions:
 
         The default is the end of follow-up. With `conditional_after` there is no default. With a
         `cause`, only its events count, so the rest of the horizon is the time lost to that cause.
+        `discount` is a continuous rate per unit of time: a moment t ahead counts exp(-discount t).
         """
         query = self._query(input, conditional_after, entry, groups, batch_size)
-        return self._like(input, query.restricted_mean(horizon, cause), numpy)
+        return self._like(input, query.restricted_mean(horizon, cause, discount), numpy)
 
     @property
     def _scope(self) -> Scope:
