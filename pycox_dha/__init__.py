@@ -8,7 +8,8 @@ if TYPE_CHECKING:
     from pycox_dha._data.checks import ExtrapolationWarning
     from pycox_dha._data.landmarks import landmark_table
     from pycox_dha._data.outcome import Target
-    from pycox_dha._estimators import DHASurvivalAnalysis, HarmonicCoxSurvivalAnalysis
+    from pycox_dha._estimators._cox import HarmonicCoxSurvivalAnalysis
+    from pycox_dha._estimators._dha import DHASurvivalAnalysis
     from pycox_dha._eval_surv import EvalSurv
     from pycox_dha._fitter import HarmonicCoxFitter
     from pycox_dha._pycox.cox_ph import HarmonicCoxPH
@@ -38,12 +39,12 @@ __all__ = [
 # Names load on first use, so that a lifelines user does not wait for torch.
 _HOMES = {
     "DHA": "_pycox.dha",
-    "DHASurvivalAnalysis": "_estimators",
+    "DHASurvivalAnalysis": "_estimators._dha",
     "EvalSurv": "_eval_surv",
     "ExtrapolationWarning": "_data.checks",
     "HarmonicCoxFitter": "_fitter",
     "HarmonicCoxPH": "_pycox.cox_ph",
-    "HarmonicCoxSurvivalAnalysis": "_estimators",
+    "HarmonicCoxSurvivalAnalysis": "_estimators._cox",
     "Target": "_data.outcome",
     "landmark_table": "_data.landmarks",
     "load": "_storage.files",

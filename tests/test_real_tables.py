@@ -31,7 +31,7 @@ def two_arms(arm):
 def test_alternating_rows_are_sampled_fairly(monkeypatch):
     monkeypatch.setattr(table, "_MEDIAN_ROWS", 20_000)
     x, target = two_arms(np.arange(24_000) % 2)
-    assert np.ptp(table.TableEncoder().fit_transform(x)) == pytest.approx(2)
+    assert np.ptp(table.TableEncoder().fit(x).transform(x)) == pytest.approx(2)
     model = DHA(TwoTowerNet(1), random_state=0)
     model.fit(x, target, epochs=2, verbose=False)
     np.testing.assert_allclose(model.predict_surv(ARMS, 1)[:, 0], np.exp([-1, -0.25]), atol=0.03)

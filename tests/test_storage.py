@@ -224,7 +224,6 @@ def test_a_failed_torch_write_leaves_the_earlier_file(saved, name, kind, tmp_pat
         ("two_towers", '"in_features": 3', '"in_features": 100000000000000'),
         ("concat", '"depth": 2', '"depth": 1000000000000'),
         ("sequence", '"width": 4', '"width": 10000000'),
-        ("deep_estimator", '"widths": [4, 3]', '"widths": [10000000, 10000000]'),
     ],
 )
 def test_sizes_in_a_header_are_checked_before_anything_is_built(name, old, new, tmp_path):
@@ -309,7 +308,7 @@ def test_a_newer_format_asks_for_an_upgrade(file):
         lambda path: path.write_bytes(pickle.dumps(print)),
         lambda path: path.write_bytes(safetensors.numpy.save({"a": np.zeros(1)})),
         lambda path: rewrite(path, lambda header: header.update(model="save")),
-        lambda path: rewrite(path, lambda header: header["state"]["dict"].pop("encoder")),
+        lambda path: rewrite(path, lambda header: header["state"]["dict"].pop("fitted")),
     ],
 )
 def test_a_damaged_or_foreign_file_is_refused(file, damage):

@@ -53,7 +53,7 @@ def test_numbers_are_scikit_learns_and_gaps_are_flagged():
 )
 def test_other_dtypes_encode_the_same(change):
     np.testing.assert_allclose(
-        TableEncoder(False).fit_transform(change(X)), ENCODER.transform(X), atol=1e-9
+        TableEncoder(False).fit(change(X)).transform(change(X)), ENCODER.transform(X), atol=1e-9
     )
 
 
@@ -164,13 +164,13 @@ def test_other_tables_encode_as_pandas_does_and_are_matched_by_name(kind):
 
 def test_other_tables_categories_are_levels():
     plan = {"plan": COLUMNS["plan"]}
-    expected = TableEncoder().fit_transform(pd.DataFrame(plan))
+    expected = TableEncoder().fit(pd.DataFrame(plan)).transform(pd.DataFrame(plan))
     for rows in (
         pl.DataFrame(plan, {"plan": pl.Categorical}),
         pl.DataFrame(plan, {"plan": pl.Enum(["z", "c", "b", "a"])}),
         pa.table({"plan": pa.array(plan["plan"]).dictionary_encode()}),
     ):
-        np.testing.assert_allclose(TableEncoder().fit_transform(rows), expected)
+        np.testing.assert_allclose(TableEncoder().fit(rows).transform(rows), expected)
     with pytest.raises(TypeError, match="collect"):
         TableEncoder().fit(pl.LazyFrame(plan))
 

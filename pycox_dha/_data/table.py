@@ -10,9 +10,6 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 from scipy.special import bdtrc
-from sklearn.base import BaseEstimator, TransformerMixin
-from sklearn.preprocessing import StandardScaler
-from sklearn.utils import check_array
 
 from pycox_dha._data.checks import NUMBER_KINDS, as_numbers, as_pandas, listed, select_columns, warn
 from pycox_dha._data.outcome import Outcome
@@ -56,8 +53,7 @@ class Layout(NamedTuple):
     n_levels: np.ndarray
 
 
-# Without scikit-learn's wrapper around `transform`, a warning points at the user's own line.
-class TableEncoder(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
+class TableEncoder:
     """Impute, standardise and one-hot encode a pandas, polars or pyarrow table, or an array.
 
     A number is imputed by its median, centred on it and scaled to unit deviation, with a flag
@@ -88,7 +84,7 @@ class TableEncoder(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):
         self.dtype = dtype
         self.codes = codes
 
-    def fit(self, X: object, y: object = None, subjects: np.ndarray | None = None) -> Self:
+    def fit(self, X: object, subjects: np.ndarray | None = None) -> Self:
         """Learn the encoding, refusing columns that would mislead.
 
         With `codes`, a level is as common as the `subjects` who have it are many.
@@ -142,7 +138,7 @@ class TableEncoder(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):
             width += dummies.shape[1]
         return matrix
 
-    def get_feature_names_out(self, input_features: object = None) -> np.ndarray:
+    def get_feature_names_out(self) -> np.ndarray:
         """Return a name for each column of the matrix."""
         numeric = [str(self.columns_[i]) for i in self.numeric_]
         names = numeric + [f"{numeric[i]} (missing)" for i in self.flagged_]
@@ -276,6 +272,8 @@ class TableEncoder(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):
             )
 
     def _fit_numbers(self, frame: pd.DataFrame) -> None:
+        from sklearn.preprocessing import StandardScaler  # which predictions do not wait for
+
         self.scaling_ = np.zeros((2, len(self.numeric_)))  # the median, and 1 / deviation
         gaps = np.zeros(len(self.numeric_))
         if len(self.numeric_):
@@ -371,6 +369,8 @@ def as_frame(X: object) -> pd.DataFrame:
         if X.empty:
             raise ValueError(f"X needs at least one row and one column, but has shape {X.shape}.")
         return X
+    from sklearn.utils import check_array
+
     if np.ma.isMaskedArray(X):
         X = as_numbers(X, "X")
     elif isinstance(X, list | tuple):

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
 from numbers import Integral
 from typing import Any, Self
 
@@ -16,16 +15,16 @@ from sksurv.base import SurvivalAnalysisMixin
 from sksurv.functions import StepFunction
 
 from pycox_dha._curves.errors import Interval
-from pycox_dha._curves.query import Query, Source
+from pycox_dha._curves.query import Query
 from pycox_dha._curves.scope import Scope
 from pycox_dha._data.checks import as_pandas, check_aligned, listed, per_row, warn_if_counts
 from pycox_dha._data.histories import usual_span
 from pycox_dha._data.outcome import Outcome, as_outcome
 from pycox_dha._data.subjects import repeat
 from pycox_dha._data.table import TableEncoder, as_frame, refuse_outcome_columns
+from pycox_dha._estimators._fitted import TableModel
 from pycox_dha._maths.concordance import harrell
 
-Unknown = Callable[[], np.ndarray] | None  # gives `TableEncoder.unknown`
 Seed = int | np.random.RandomState | None
 
 
@@ -46,8 +45,8 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
 
     random_state: Seed
     device: str | None
-    encoder_: TableEncoder
-    _scope: Scope
+    gamma_: float
+    _fitted: TableModel
 
     def fit(
         self,
@@ -99,12 +98,15 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
         encoder.named_ = isinstance(as_pandas(X), pd.DataFrame)
         matrix = encoder.transform(frame)
         # Nothing is stored until the fit has succeeded, so a failure leaves an earlier one usable.
-        fitted, scope = (
-            self._fit_model(matrix, people, encoder),
-            Scope(usual_span([matrix], people)),
-        )
-        self.__dict__.update(fitted, encoder_=encoder, _scope=scope)
+        model, others = self._fit_model(matrix, people, encoder)
+        fitted = TableModel(encoder, model, Scope(usual_span([matrix], people)))
+        self.__dict__.update(others, _fitted=fitted)
         return self
+
+    @property
+    def encoder_(self) -> TableEncoder:
+        """What turns a table into the model's matrix."""
+        return self._fitted.encoder
 
     @property
     def n_features_in_(self) -> int:
@@ -266,9 +268,16 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
         return self.encoder_.transform(X, type(self).__name__)
 
     def _query(self, X: Any, *asked: ArrayLike | None) -> Query:
-        matrix = self._matrix(X)
-        source = self._source(matrix, cache(lambda: self.encoder_.unknown(X, matrix)))
-        return Query(self._scope.applied(source), *asked, covariates=[X])
+        check_is_fitted(self, "encoder_")
+        return self._fitted.query(X, *asked, owner=type(self).__name__)
+
+    @property
+    def _scope(self) -> Scope:
+        return self._fitted.scope
+
+    @_scope.setter
+    def _scope(self, scope: Scope) -> None:
+        self._fitted = replace(self._fitted, scope=scope)
 
     def _curves(
         self,
@@ -296,7 +305,7 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
         starts = per_row(after, len(matrix), "conditional_after")
         curves = np.empty(len(matrix), object)
         for start, rows in pd.Series(starts).groupby(starts).indices.items():
-            query = Query(self._scope.applied(self._source(matrix[rows])), start, entry, groups)
+            query = Query(self._fitted.source(matrix[rows]), start, entry, groups)
             grid = query.times(None)
             curves[rows] = [self._FUNCTION(grid, row) for row in ask(query, grid)]
         return curves
@@ -306,19 +315,20 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
         parameters = self.get_params() | {"device": None}  # `load` chooses the device
         if not isinstance(self.random_state, Integral):
             parameters["random_state"] = None
-        shared = {"parameters": parameters, "encoder": self.encoder_, "scope": self._scope}
-        return shared | self._model_state()
+        others = {name: getattr(self, name) for name in self._SAVED}
+        return {"parameters": parameters, "fitted": self._fitted, "others": others}
 
     @classmethod
     def _from_file(cls, state: dict[str, Any], device: str | None) -> Self:
         estimator = cls(**state["parameters"] | {"device": device})
-        estimator.encoder_, estimator._scope = state["encoder"], state["scope"]
-        estimator._set_model_state(state)
+        estimator.__dict__.update({name: state["others"][name] for name in cls._SAVED})
+        estimator._fitted = state["fitted"]
         return estimator
 
     # What a subclass supplies.
 
     _FUNCTION: type[StepFunction] = StepFunction
+    _SAVED: tuple[str, ...] = ("gamma_",)  # the attributes that `_fit_model` gives
     _INTERVALS = False  # whether it takes interval censoring
 
     @property
@@ -330,16 +340,6 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
 
     def _fit_model(
         self, matrix: np.ndarray, outcome: Outcome, encoder: TableEncoder
-    ) -> dict[str, Any]:
-        """Return the fitted attributes."""
-        raise NotImplementedError
-
-    def _source(self, matrix: np.ndarray, unknown: Unknown = None) -> Source:
-        """Return the curves of the fit, and their errors if the `unknown` cells are given."""
-        raise NotImplementedError
-
-    def _model_state(self) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def _set_model_state(self, state: dict[str, Any]) -> None:
+    ) -> tuple[Any, dict[str, Any]]:
+        """Return the model of a `TableModel`, and the other fitted attributes."""
         raise NotImplementedError

@@ -4,27 +4,22 @@ import itertools
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from pycox_dha._curves.query import Source
-from pycox_dha._curves.step_errors import StepErrors
-from pycox_dha._curves.steps import StepCurves, step_source
 from pycox_dha._data.checks import check_count
-from pycox_dha._data.outcome import Outcome, Positions
+from pycox_dha._data.outcome import Outcome
 from pycox_dha._data.table import TableEncoder
-from pycox_dha._estimators._base import Seed, SurvivalEstimator, Unknown
+from pycox_dha._estimators._base import Seed, SurvivalEstimator
 from pycox_dha._estimators._cox_errors import (
     case_cohort,
     feature_spread,
-    net_features,
-    unknown_errors,
 )
+from pycox_dha._estimators._fitted import CoxModel
+from pycox_dha._layers.perceptrons import Perceptrons
 from pycox_dha._maths.breslow import Baseline
-from pycox_dha._maths.spread import Spread
 from pycox_dha._maths.weights import Gamma, HarmonicWeights
 
 
@@ -72,56 +67,54 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
         self.device = device
         self.random_state = random_state
 
-    model_: Any  # the linear model's coefficients on the encoded columns, or a HarmonicCoxPH
-    baseline_: Baseline
-    _spread: Spread | None  # None from a file of format 1
-    gamma_: float
-
     @property
     def unique_times_(self) -> np.ndarray:
-        return np.union1d(0, self.baseline_.times)
+        return self._fitted.model.times
 
     @property
     def coef_(self) -> pd.Series:
-        if not isinstance(self.model_, np.ndarray):
+        if not isinstance(coefficients := self._fitted.model.score, np.ndarray):
             raise AttributeError("A model with hidden layers has no coefficients.")
-        per_unit = self.model_.copy()
+        per_unit = coefficients.copy()
         per_unit[: len(self.encoder_.numeric_)] *= self.encoder_.scaling_[1]
         return pd.Series(per_unit, self.encoder_.get_feature_names_out(), name="coef")
 
     def predict(self, X: Any) -> np.ndarray:
         """Return the log partial hazard: higher is riskier."""
-        return self._scores(self._matrix(X))
-
-    def _scores(self, matrix: np.ndarray) -> np.ndarray:
-        if isinstance(self.model_, np.ndarray):
-            return matrix @ self.model_
-        return self.model_._objective.scores(matrix)
+        matrix = self._matrix(X)
+        return self._fitted.model.scores(matrix)
 
     def _new_encoder(self) -> TableEncoder:
         return TableEncoder(dtype="float32" if np.size(self.hidden_layers) else "float64")
 
     def _fit_model(
         self, matrix: np.ndarray, outcome: Outcome, encoder: TableEncoder
-    ) -> dict[str, Any]:
-        if np.size(self.hidden_layers):
-            if self.penalizer:
-                raise ValueError(
-                    "penalizer is for the linear model. A net is stopped early instead."
-                )
-            from pycox_dha._pycox.cox_ph import HarmonicCoxPH
+    ) -> tuple[CoxModel, dict[str, Any]]:
+        is_deep = np.size(self.hidden_layers)
+        model, gamma = (
+            self._deep(matrix, outcome, encoder) if is_deep else self._linear(matrix, outcome)
+        )
+        return model, {"gamma_": gamma}
 
-            net = _deep_net(matrix.shape[1], self.hidden_layers, seed := self._seed(), matrix)
-            options = {name: getattr(self, name) for name in ("gamma", "eps", "device")}
-            model = HarmonicCoxPH(net, distributed=False, random_state=seed, **options)
-            model.fit(matrix, outcome, verbose=False, groups=outcome.subjects)
-            baseline, (rows, some) = model._objective.baseline, case_cohort(outcome)
-            groups = _features(model, matrix[rows], encoder)
-            spread = feature_spread(groups, model._objective.scores(matrix[rows]), some, baseline)
-            return _fitted(model, baseline, spread, model.gamma_)
-        return self._linear(matrix, outcome)
+    def _deep(
+        self, matrix: np.ndarray, outcome: Outcome, encoder: TableEncoder
+    ) -> tuple[CoxModel, float]:
+        if self.penalizer:
+            raise ValueError("penalizer is for the linear model. A net is stopped early instead.")
+        from pycox_dha._pycox.cox_ph import HarmonicCoxPH
 
-    def _linear(self, matrix: np.ndarray, outcome: Outcome) -> dict[str, Any]:
+        net = _deep_net(matrix, self.hidden_layers, seed := self._seed())
+        options = {name: getattr(self, name) for name in ("gamma", "eps", "device")}
+        trained = HarmonicCoxPH(net, distributed=False, random_state=seed, **options)
+        trained.fit(matrix, outcome, verbose=False, groups=outcome.subjects)
+        weights = {name: value.cpu().numpy() for name, value in net.state_dict().items()}
+        model = CoxModel(Perceptrons.of_deep_surv(weights), trained._objective.baseline, None)
+        rows, some = case_cohort(outcome)
+        groups, scores = model.features(matrix[rows], encoder), model.scores(matrix[rows])
+        spread = feature_spread(groups, scores, some, model.baseline)
+        return replace(model, spread=spread), trained.gamma_
+
+    def _linear(self, matrix: np.ndarray, outcome: Outcome) -> tuple[CoxModel, float]:
         from pycox_dha._fitter import HarmonicCoxFitter, _predict
 
         varies, n_events = np.ptp(matrix, axis=0) > 0, np.count_nonzero(outcome.events)
@@ -136,7 +129,7 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
             scores = np.zeros(len(matrix))
             baseline = Baseline.fit(outcome, scores, outcome.weights)
             spread = feature_spread([matrix[:, varies]], scores, outcome, baseline).placed(varies)
-            return _fitted(coefficients, baseline, spread, 1.0)
+            return CoxModel(coefficients, baseline, spread), 1.0
         table = pd.DataFrame(matrix if varies.all() else matrix[:, varies], copy=False)
         subjects = outcome.subjects
         roles = {
@@ -159,59 +152,10 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
         coefficients[varies] = estimate.params
         baseline = estimate.baseline(0).shifted(estimate.means @ estimate.params)
         spread = _predict.spread(fit).placed(varies, estimate.means)
-        return _fitted(coefficients, baseline, spread, fitter.gamma_)
-
-    def _source(self, matrix: np.ndarray, unknown: Unknown = None) -> Source:
-        source = step_source(self.baseline_, self._scores(matrix), lambda: self.unique_times_)
-        if (spread := self._spread) is None or unknown is None:
-            return source
-
-        def errors(rows: Positions, curves: StepCurves) -> StepErrors:
-            own, baseline = matrix[rows], curves.baseline
-            unseen = unknown_errors(
-                self.encoder_, own, unknown()[rows], lambda x: baseline.log_risk(self._scores(x))
-            )
-            if not isinstance(self.model_, np.ndarray):
-                own = np.hstack(_features(self.model_, own, self.encoder_))
-            return StepErrors(curves, spread.within(0, len(baseline.times)), own, 0, unseen)
-
-        width = len(spread.centre)  # A row's errors take this many values.
-        return replace(source, chunks=lambda size: source.chunks(max(size, width)), errors=errors)
-
-    def _model_state(self) -> dict[str, Any]:
-        if isinstance(self.model_, np.ndarray):
-            own = {"coefficients": self.model_, "baseline": self.baseline_, "gamma": self.gamma_}
-            return own | {"spread": self._spread}
-        widths = [layer.out_features for layer in self.model_.net[1:-1:3]]
-        return {"model": self.model_._to_file(), "widths": widths, "spread": self._spread}
-
-    def _set_model_state(self, state: dict[str, Any]) -> None:
-        self._spread = state["spread"]
-        if "coefficients" in state:
-            self.model_, self.baseline_ = state["coefficients"], state["baseline"]
-            self.gamma_ = state["gamma"]
-        else:
-            from pycox_dha._neural.net_files import build_for
-            from pycox_dha._pycox.cox_ph import HarmonicCoxPH
-
-            n_columns, widths = len(self.encoder_.get_feature_names_out()), state["widths"]
-            build = partial(_deep_net, n_columns, widths, 0)
-            net = build_for(state["model"]["weights"], build, len(widths))
-            self.model_ = HarmonicCoxPH._from_file(state["model"], self.device, net)
-            self.baseline_, self.gamma_ = self.model_._objective.baseline, self.model_.gamma_
+        return CoxModel(coefficients, baseline, spread), fitter.gamma_
 
 
-def _fitted(model: Any, baseline: Baseline, spread: Spread, gamma: float) -> dict[str, Any]:
-    return {"model_": model, "baseline_": baseline, "_spread": spread, "gamma_": gamma}
-
-
-def _features(model: Any, matrix: np.ndarray, encoder: TableEncoder) -> list[np.ndarray]:
-    return net_features(matrix, model._objective.hidden(matrix), len(encoder.numeric_))
-
-
-def _deep_net(
-    in_features: int, hidden_layers: Sequence[int], seed: int, rows: np.ndarray | None = None
-) -> Any:
+def _deep_net(matrix: np.ndarray, hidden_layers: Sequence[int], seed: int) -> Any:
     import torch
     from torch import nn
 
@@ -219,13 +163,12 @@ def _deep_net(
     from pycox_dha._torch.modes import training
 
     sizes = [
-        in_features,
+        matrix.shape[1],
         *(check_count(w, "Each of hidden_layers") for w in np.ravel(hidden_layers)),
     ]
     with training(seed, torch.device("cpu")):
-        layers: list[nn.Module] = [features := Features(in_features, 1)]
-        if rows is not None:
-            features.adapt(rows)
+        layers: list[nn.Module] = [features := Features(sizes[0], 1)]
+        features.adapt(matrix)
         for size, following in itertools.pairwise(sizes):
             layers += [nn.Linear(size, following), nn.SiLU(), SubjectDropout(0.1)]
         return nn.Sequential(*layers, nn.Linear(sizes[-1], 1, bias=False))

@@ -1,7 +1,7 @@
 """DHA as a scikit-learn estimator."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import astuple, fields, replace
+from dataclasses import astuple, fields
 from functools import cache
 from typing import Any
 
@@ -12,14 +12,12 @@ from sklearn.utils.validation import check_is_fitted
 from sksurv.functions import StepFunction
 from threadpoolctl import ThreadpoolController
 
-from pycox_dha._curves.hazards import HazardCurves
-from pycox_dha._curves.query import Source
 from pycox_dha._data.checks import check_aligned, check_count, listed
-from pycox_dha._data.outcome import Outcome, Positions, as_outcome
+from pycox_dha._data.outcome import Outcome, as_outcome
 from pycox_dha._data.subjects import arrange
 from pycox_dha._data.table import TableEncoder
-from pycox_dha._estimators._base import Seed, SurvivalEstimator, Unknown
-from pycox_dha._layers.errors import LayerErrors, Uncertainty
+from pycox_dha._estimators._base import Seed, SurvivalEstimator
+from pycox_dha._estimators._fitted import LayeredModel
 from pycox_dha._layers.fitting import LAYERS, Options, fit_layers
 from pycox_dha._layers.model import LayeredHazard
 from pycox_dha._layers.summary import Record, as_text
@@ -74,6 +72,7 @@ class DHASurvivalAnalysis(SurvivalEstimator):
     """
 
     _FUNCTION = SmoothFunction
+    _SAVED = "gamma_", "_records", "_ranked"
     _INTERVALS = True
 
     def __init__(
@@ -97,11 +96,12 @@ class DHASurvivalAnalysis(SurvivalEstimator):
         self.verbose = verbose
         self.random_state = random_state
 
-    model_: LayeredHazard
-    gamma_: float
     _records: list[Record]
-    _uncertainty: Uncertainty | None  # which a file of format 1 lacks
     _ranked: bool  # whether Harrell's concordance was valid for the training outcome
+
+    @property
+    def model_(self) -> LayeredHazard:
+        return self._fitted.model.hazard
 
     @property
     def unique_times_(self) -> np.ndarray:
@@ -211,7 +211,7 @@ class DHASurvivalAnalysis(SurvivalEstimator):
 
     def _fit_model(
         self, matrix: np.ndarray, outcome: Outcome, encoder: TableEncoder
-    ) -> dict[str, Any]:
+    ) -> tuple[LayeredModel, dict[str, Any]]:
         HarmonicWeights.strongest(self.gamma, self.eps)
         options = Options(
             _checked_layers(self.layers),
@@ -230,33 +230,14 @@ class DHASurvivalAnalysis(SurvivalEstimator):
             raise ValueError(f"DHA needs at least 5 subjects, but n_samples={n_subjects}.")
         # The products are small, and NumPy's, SciPy's and torch's threads would wait on each other.
         with _thread_pools().limit(limits=1, user_api="blas"):
-            fitted = fit_layers(matrix[order], encoder.layout(), outcome, options)
-        names = "model_", "_uncertainty", "_records", "gamma_", "_ranked"
-        return dict(zip(names, (*fitted, ranked), strict=True))
-
-    def _source(self, matrix: np.ndarray, unknown: Unknown = None) -> Source:
-        source, shapes, known = self.model_.source(matrix), self.model_.shapes, self._uncertainty
-        if known is None or unknown is None:
-            return source
-
-        def errors(rows: Positions, curves: HazardCurves) -> LayerErrors:
-            return LayerErrors(known, shapes, matrix[rows], unknown()[rows], curves)
-
-        return replace(source, errors=errors)
-
-    def _model_state(self) -> dict[str, Any]:
-        return {
-            "model": self.model_,
-            "uncertainty": self._uncertainty,
-            "records": self._records,
-            "gamma": self.gamma_,
-            "ranked": self._ranked,
+            hazard, errors, records, gamma = fit_layers(
+                matrix[order], encoder.layout(), outcome, options
+            )
+        return LayeredModel(hazard, errors), {
+            "gamma_": gamma,
+            "_records": records,
+            "_ranked": ranked,
         }
-
-    def _set_model_state(self, state: dict[str, Any]) -> None:
-        self.model_, self._records = state["model"], state["records"]
-        self._uncertainty = state["uncertainty"]
-        self.gamma_, self._ranked = state["gamma"], state["ranked"]
 
 
 def _checked_layers(layers: object) -> tuple[str, ...]:

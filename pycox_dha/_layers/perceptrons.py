@@ -1,12 +1,14 @@
 """The net layer once it is fitted: perceptrons on NumPy arrays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from pycox_dha._layers.columns import Columns
+
+_LIMIT = 6  # deviations, at which `Features` holds a column
 
 
 def _silu(hidden: np.ndarray) -> np.ndarray:
@@ -81,6 +83,23 @@ class Perceptrons:
     biases: list[np.ndarray]
     activation: str
     n_causes: int
+
+    @classmethod
+    def of_deep_surv(cls, state: Mapping[str, np.ndarray]) -> "Perceptrons":
+        """Return the Cox estimator's net, given its torch `state`: `Features`, then SiLU layers."""
+        centre, factor = state["0.center"], state["0.scale"]
+        numbers = np.array([factor, -centre * factor, 0 * factor - _LIMIT, 0 * factor + _LIMIT])
+        layers = sorted(int(name.split(".")[0]) for name in state if name.endswith(".weight"))
+        weights = [np.ascontiguousarray(state[f"{k}.weight"].T[None]) for k in layers]
+        biases = [state.get(f"{k}.bias", np.zeros(1, np.float32))[None, None] for k in layers]
+        return cls(Ramps(np.arange(len(factor)), numbers), weights, biases, "silu", 1)
+
+    def hidden(self, matrix: np.ndarray) -> np.ndarray:
+        """Return what each member's last layer reads, shape (members, n, width)."""
+        activation = _ACTIVATIONS[self.activation]
+        return activation(
+            forward(self.ramps(matrix), self.weights[:-1], self.biases[:-1], activation)
+        )
 
     def member(self, k: int) -> "Perceptrons":
         """Return one of the nets alone."""

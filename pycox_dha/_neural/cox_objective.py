@@ -149,13 +149,6 @@ class CoxObjective(Objective):
             raise ValueError(f"The net must give one score a row, not {tuple(scores.shape)}.")
         return as_float64(scores).reshape(-1)
 
-    @torch.no_grad()
-    def hidden(self, input: Any) -> np.ndarray:
-        """Return what a `torch.nn.Sequential` net gives its last layer, shape (n, width)."""
-        body = nn.Sequential(*list(self.net.children())[:-1])
-        with evaluating(self.net), full_precision(self.device):
-            return as_float64(torch.cat([body(*inputs) for inputs in self.chunks(input, 8224)]))
-
     def source(
         self,
         input: Any,

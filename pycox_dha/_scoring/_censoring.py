@@ -230,7 +230,7 @@ def _log_survival(
         staying = 1 - sets.events(weights) / sets.at_risk(weights).clip(1e-300)
         logs = np.append(0, np.log(staying.clip(1e-6)).cumsum())
         return logs[np.searchsorted(sets.times, times, "right"), None], []
-    from pycox_dha._estimators import DHASurvivalAnalysis
+    from pycox_dha._estimators._dha import DHASurvivalAnalysis
 
     x = np.hstack(list(columns.values()))
     low, high = np.quantile(x, [tails, 1 - tails], axis=0)

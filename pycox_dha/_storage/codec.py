@@ -20,11 +20,13 @@ _RECORDS = {
     "Baseline": "_maths.breslow",
     "Calibration": "_neural.calibration",
     "Columns": "_layers.columns",
+    "CoxModel": "_estimators._fitted",
     "Design": "_layers.additive",
     "Estimate": "_fitter._estimate",
     "Fit": "_fitter._fit",
     "InputSpec": "_torch.inputs",
     "LayeredHazard": "_layers.model",
+    "LayeredModel": "_estimators._fitted",
     "Levels": "_layers.additive",
     "Normal": "_layers.posterior",
     "Perceptrons": "_layers.perceptrons",
@@ -38,6 +40,7 @@ _RECORDS = {
     "Shapes": "_layers.shapes",
     "Spread": "_maths.spread",
     "TableEncoder": "_data.table",
+    "TableModel": "_estimators._fitted",
     "TimeScale": "_maths.time_scale",
     "Trees": "_layers.trees",
     "Uncertainty": "_layers.errors",
@@ -126,5 +129,10 @@ def decode(item: Any, arrays: Mapping[str, np.ndarray]) -> Any:
 
 def record(name: str, state: dict[str, Any]) -> Any:
     """Build one of the listed classes from its stored `state`."""
-    kind = getattr(import_module(f"pycox_dha.{_RECORDS[name]}"), name)
+    kind = record_class(name)
     return kind._from_state(state) if hasattr(kind, "_from_state") else kind(**state)
+
+
+def record_class(name: str) -> Any:
+    """Return one of the listed classes."""
+    return getattr(import_module(f"pycox_dha.{_RECORDS[name]}"), name)

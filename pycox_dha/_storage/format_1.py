@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from scipy.interpolate import PchipInterpolator
 
-from pycox_dha._storage.codec import decode, record
+from pycox_dha._storage.codec import decode, record, record_class
 from pycox_dha._storage.format_1_blend import as_layers
 from pycox_dha._storage.format_1_fitter import upgrade_fitter
 
@@ -18,17 +18,22 @@ def upgrade(kind: str, state: dict[str, Any]) -> dict[str, Any]:
         return _neural(state)
     encoder = state["encoder"] | {"columns_": decode(state["encoder"]["columns_"], {})}
     parameters = {k: tuple(v) if isinstance(v, list) else v for k, v in state["parameters"].items()}
-    state = state | {"encoder": record("TableEncoder", encoder), "parameters": parameters}
-    state["scope"] = record("Scope", {})
+    others = {"gamma_": parameters["gamma"]}
     if kind == "DHASurvivalAnalysis":
         ranked = not state["delayed_entry"] and parameters["n_causes"] == 1
-        model, gamma = as_layers(_neural(state["model"])), parameters["gamma"]
-        state |= {"model": model, "uncertainty": None, "records": []}
-        return state | {"gamma": gamma, "ranked": ranked}
-    state["spread"] = None
-    if "model" in state:
-        return state | {"model": _neural(state["model"])}
-    return state | {"baseline": record("Baseline", state["baseline"]), "gamma": parameters["gamma"]}
+        others |= {"_records": [], "_ranked": ranked}
+        weights, learned = state["model"]["weights"], state["model"]["learned"]
+        hazard = as_layers(weights, _time_scale(learned["time_scale"]), learned["correction"])
+        model = record_class("LayeredModel")(hazard, None)
+    elif "model" in state:
+        score = record_class("Perceptrons").of_deep_surv(state["model"]["weights"])
+        baseline = record("Baseline", state["model"]["learned"]["baseline"])
+        model = record_class("CoxModel")(score, baseline, None)
+    else:
+        baseline = record("Baseline", state["baseline"])
+        model = record_class("CoxModel")(state["coefficients"], baseline, None)
+    fitted = record_class("TableModel")(record("TableEncoder", encoder), model, record("Scope", {}))
+    return {"parameters": parameters, "fitted": fitted, "others": others}
 
 
 def _neural(state: dict[str, Any]) -> dict[str, Any]:

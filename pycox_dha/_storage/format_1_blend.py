@@ -9,18 +9,17 @@ from pycox_dha._storage.codec import record
 _LIMIT = 6  # standard deviations, at which it held a column
 
 
-def as_layers(state: dict[str, Any]) -> Any:
-    """Return the `LayeredHazard` that predicts as the `DHA` with this upgraded `state` did."""
-    net = {name.removeprefix("net."): value for name, value in state["weights"].items()}
-    scale, calibration = state["learned"]["scale"], state["learned"]["calibration"]
+def as_layers(state: dict[str, np.ndarray], scale: Any, correction: np.ndarray | None) -> Any:
+    """Return the `LayeredHazard` that predicts as a `DHA` with this net's `state` and clock did."""
+    net = {name.removeprefix("net."): value for name, value in state.items()}
     time = scale.net_time(scale.nodes)
     place = (time - net["span"][0]) / (net["span"][1] - net["span"][0])
     waves = (
         np.cos(place * net["frequencies"][:, None], dtype=np.float32) * net["amplitudes"][:, None]
     )
     baseline = (net["shift"] + scale.offsets)[:, None] + 0 * time
-    if calibration is not None:
-        baseline += calibration.by_time.T @ (time / 2) ** np.arange(3)[:, None]
+    if correction is not None:
+        baseline += correction.T @ (time / 2) ** np.arange(3)[:, None]
 
     centre, factor, column = (net[f"features.{name}"] for name in ("center", "scale", "column"))
     slope, intercept, floor, ceiling = net["features.ramp"]
