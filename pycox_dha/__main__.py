@@ -1,5 +1,6 @@
 """The entry point of `pycox-dha` and `python -m pycox_dha`."""
 
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -11,6 +12,9 @@ from pycox_dha._cli.console import plain_messages
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the command with the arguments `argv`, by default those of the process."""
     args = parse(sys.argv[1:] if argv is None else argv)
+    # Arrow's own allocator keeps tens of megabytes that a stream of chunks never needs.
+    if argv is None:
+        os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     with plain_messages():
         import_module(f"pycox_dha._cli.{args.command}").run(args)
 

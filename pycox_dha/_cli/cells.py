@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -22,9 +23,14 @@ def clean(text: object) -> str:
     return unicodedata.normalize("NFC", str(text)).strip()
 
 
+def spelling(level: object) -> str:
+    """Return a level without its letter case, the width of its letters or a final period."""
+    return unicodedata.normalize("NFKC", clean(level)).casefold().removesuffix(".")
+
+
 def key(level: object) -> str:
     """Return a spelling on which "Yes" and "yes" agree, and so do 1, "1.0" and True."""
-    text = clean(level).casefold()
+    text = spelling(level)
     return re.sub(r"^(-?\d+)[.,]0*$", r"\1", {"true": "1", "false": "0"}.get(text, text))
 
 
@@ -79,7 +85,7 @@ class Cells:
     def is_gap(self) -> np.ndarray:
         """Flag the cells that are empty, or say so."""
         codes, texts = self.distinct
-        return texts.str.lower().isin(GAPS).to_numpy()[codes]
+        return np.array([text.lower() in GAPS for text in texts], bool)[codes]
 
     def numbers(self, infinite: bool = False, advice: str = "") -> np.ndarray:
         """Return floats, with gaps as NaN and time spans in days, refusing anything else."""
@@ -104,12 +110,15 @@ class Cells:
         codes, texts = self.distinct
         # "NA" and "None" are also a region and a plan.
         spelt = {clean(level): level for level in (["NA", "None"] if known is None else known)}
-        typed = {key(level): level for level in known or () if not isinstance(level, str)}
-        typed |= {key(text): v for text, v in spelt.items() if text.lower() in ("true", "false")}
-        found = [
-            spelt.get(text, None if text.lower() in GAPS else typed.get(key(text), text))
-            for text in texts
-        ]
+        n_alike = Counter(map(key, known or ()))
+        loose = {key(level): level for level in known or () if n_alike[key(level)] == 1}
+
+        def level(text: str) -> Hashable:
+            if text in spelt:
+                return spelt[text]
+            return loose.get(key(text), None if text.lower() in GAPS else text)
+
+        found = [*map(level, texts)]
         positions, levels = pd.factorize(pd.Series(found, dtype=object))
         return pd.Categorical.from_codes(positions[codes], levels)
 

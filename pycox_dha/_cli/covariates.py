@@ -1,13 +1,12 @@
 """Which columns of a training file are numbers, which are levels, and which are no covariates."""
 
 import re
-import unicodedata
 from collections.abc import Collection, Iterable
 
 import numpy as np
 import pandas as pd
 
-from pycox_dha._cli.cells import GAPS, Cells
+from pycox_dha._cli.cells import GAPS, Cells, spelling
 from pycox_dha._cli.dates import ANY_DATE
 from pycox_dha._cli.reading import Chunk, TableFile
 from pycox_dha._data.checks import listed, warn
@@ -57,7 +56,7 @@ def _column(cells: Cells, is_category: bool) -> np.ndarray | pd.Categorical:
     if not is_category and (cells.is_typed or _holds_numbers(cells)):
         return cells.numbers(advice=" If the column holds codes, name it in --categories.")
     levels = cells.levels()
-    spellings = pd.Index([_spelling(level) for level in levels.categories])
+    spellings = pd.Index([spelling(level) for level in levels.categories])
     if len(alike := levels.categories[spellings.duplicated(keep=False)]):
         warn(f"Column {cells.name!r} has {listed(alike)} as different values.", UserWarning)
     # The estimators take a category at its word, and look for ids in plain text.
@@ -78,7 +77,3 @@ def _share(cells: Cells, pattern: str) -> float:
     counts = counts * ~texts.str.lower().isin(GAPS).to_numpy()
     matches = texts.str.fullmatch(pattern, case=False).to_numpy(bool)
     return counts[matches].sum() / counts.sum() if counts.any() else np.nan
-
-
-def _spelling(level: str) -> str:
-    return unicodedata.normalize("NFKC", level).casefold().rstrip(".")

@@ -1,5 +1,6 @@
 """Dates as people write them, as numbers of calendar days."""
 
+import re
 from collections.abc import Iterator
 from zoneinfo import ZoneInfo
 
@@ -19,6 +20,7 @@ ANY_DATE = rf"{_YEAR_FIRST}|{_NAMED}|\d\d?[-/.](?:\d\d?|{_MONTH})[-/.]\d\d"
 _OFFSET = r":\d\d(?:\.\d+)?\s?(?:[AP]M\s?)?(?:Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)$"
 _NO_OFFSET = r"(?:Z|UTC|GMT|[+-]00(?::?00)?)$"
 _FAR_FUTURE = r"^(?:2[2-9]|[3-9]\d)\d\d-"  # 9999-12-31 stands for no end, and is past pandas' range
+_MOST_KNOWN = 2**15
 
 
 def as_text(day: float) -> str:
@@ -32,6 +34,7 @@ class Calendar:
     def __init__(self, file: TableFile, pattern: str | None, zone: str | None) -> None:
         self._file, self._pattern = file, pattern
         self._day_first: dict[str, bool] = {}
+        self._known: dict[str, dict[str, float]] = {}
         try:
             self._zone = ZoneInfo(zone) if zone else None
         except (LookupError, ValueError, OSError) as error:
@@ -41,16 +44,17 @@ class Calendar:
         """Return the days since 1970, with gaps as NaN unless a date is `required`."""
         (codes, texts), gaps = cells.distinct, cells.is_gap()
         cells.refuse(gaps & required, ", but needs a date in every row.")
-        stamps = self._stamps(cells, texts)
-        has_offset = texts.str.contains(_OFFSET)
-        if self._zone is None:
-            cells.refuse(
-                (has_offset & ~texts.str.contains(_NO_OFFSET)).to_numpy()[codes],
-                ", which has a time zone. Give the --time-zone whose calendar counts, such as UTC.",
-            )
-        local = stamps.dt.tz_convert(self._zone or "UTC").dt.tz_localize(None)
-        local = local.where(has_offset, stamps.dt.tz_localize(None))
-        days = ((local - pd.Timestamp(0)).dt.days).to_numpy(float)[codes]
+        # The chunks of a long file keep bringing the same few thousand dates.
+        known = self._known.setdefault(cells.name, {"": np.nan})
+        if len(known) > _MOST_KNOWN:
+            known.clear()
+        if new := [text for text in texts if text not in known]:
+            known.update(zip(new, self._days(cells.name, pd.Series(new)), strict=True))
+        days = np.array([known[text] for text in texts])[codes]
+        cells.refuse(
+            np.isinf(days),
+            ", which has a time zone. Give the --time-zone whose calendar counts, such as UTC.",
+        )
         cells.refuse(
             np.isnan(days) & ~gaps,
             ", which is not a date, or is not written like the others. Write it like 2024-12-31, "
@@ -62,17 +66,26 @@ class Calendar:
         """Return the date that an `option` gives, shape (1,), or those of the column it names."""
         if text in chunk:
             return self.days(chunk[text])
-        if not pd.Series([text]).str.match(_YEAR_FIRST)[0]:
+        if not re.match(_YEAR_FIRST, text):
             raise ValueError(f"{option} {text} is neither a date like 2024-12-31 nor a column.")
         try:
             return self.days(Cells(option, pa.array([text]), np.zeros(1, int)))
         except ValueError as error:
             raise ValueError(f"{option} {text} is not a date like 2024-12-31.") from error
 
-    def _stamps(self, cells: Cells, texts: pd.Series) -> pd.Series:
+    def _days(self, name: str, texts: pd.Series) -> np.ndarray:
+        """Return each text's day: NaN if it has none, and infinite if it depends on the zone."""
+        stamps, has_offset = self._stamps(name, texts), texts.str.contains(_OFFSET)
+        local = stamps.dt.tz_convert(self._zone or "UTC").dt.tz_localize(None)
+        local = local.where(has_offset, stamps.dt.tz_localize(None))
+        days = (local - pd.Timestamp(0)).dt.days.to_numpy(float)
+        is_open = self._zone is None and has_offset & ~texts.str.contains(_NO_OFFSET)
+        return np.where(is_open, np.inf, days)
+
+    def _stamps(self, name: str, texts: pd.Series) -> pd.Series:
         """Return each text's instant, taking those without an offset as in UTC."""
         stamps = pd.Series(pd.NaT, texts.index, "datetime64[ns, UTC]")
-        for written, pattern in self._readings(cells, texts):
+        for written, pattern in self._readings(name, texts):
             if len(left := written[stamps.isna()[written.index]]):
                 parsed = pd.to_datetime(left, format=pattern, utc=True, errors="coerce")
                 stamps = stamps.fillna(parsed)
@@ -80,12 +93,12 @@ class Calendar:
                 break
         return stamps
 
-    def _readings(self, cells: Cells, texts: pd.Series) -> Iterator[tuple[pd.Series, str]]:
+    def _readings(self, name: str, texts: pd.Series) -> Iterator[tuple[pd.Series, str]]:
         """Yield texts with a format to try on them, the quickest first."""
         if self._pattern:
             yield texts, self._pattern
         elif texts.str.match(_YEAR_LAST).any():
-            order = r"\3-\2-\1" if self._is_day_first(cells.name) else r"\3-\1-\2"
+            order = r"\3-\2-\1" if self._is_day_first(name) else r"\3-\1-\2"
             texts = texts.str.replace(_YEAR_LAST, order, regex=True)
         whole = texts[texts.str.match(rf"{_YEAR_FIRST}|(?:19|20)\d{{6}}$")]
         yield whole, "ISO8601"

@@ -56,8 +56,7 @@ def read_cohort(file: TableFile, roles: Roles, args: Namespace, others: Iterable
         codes, texts = ids.distinct
         ids.refuse(texts.eq("").to_numpy()[codes], ", but needs an id in every row.")
         groups = None if texts.nunique() == len(codes) else texts.to_numpy()[codes]
-    names = {"durations": roles.duration, "events": roles.event or roles.cause or roles.end}
-    names = {field: f"Column {name!r}" for field, name in names.items() if name}
+    names = {"events": f"Column {roles.event or roles.cause or roles.end or roles.upper!r}"}
     outcome = as_outcome(y, n_causes=None, groups=groups, intervals=True, names=names)
     if roles.frequency:
         rows, outcome = repeat(outcome, chunk[roles.frequency].amounts())
@@ -119,21 +118,21 @@ def _check_window(start: np.ndarray, exits: np.ndarray, ended: np.ndarray, is_la
     """Look for a first or a last stretch of the calendar in which, impossibly, nobody left."""
     days = np.unique(exits[ended])
     first, last, pause = days[0], days[-1], 2 * np.diff(days).max(initial=1)
-    entry, exit_ = (first - 1 - start).clip(0), (np.minimum(exits, last) - start).clip(0)
-    seen = Outcome(exit_, ended * 1, np.minimum(entry, exit_))
+    until = (np.minimum(exits, last) - start).clip(0)
+    since = (first - 1 - start).clip(0, until)
+    seen = Outcome(until, ended * 1, since)
 
-    def expected(since: np.ndarray, until: np.ndarray) -> float:
-        unseen = Outcome(until, 0 * seen.events, since, np.zeros(len(seen)))
+    def expected(entry: np.ndarray, durations: np.ndarray) -> float:
+        unseen = Outcome(durations, 0 * seen.events, entry, np.zeros(len(seen)))
         return expected_events(Outcome.join([seen, unseen]))[len(seen) :].sum()
 
-    early = np.minimum(entry, exit_)
-    if not is_late and first - start.min() > pause and expected(0 * early, early) > _IMPOSSIBLE:
+    if not is_late and first - start.min() > pause and expected(0 * since, since) > _IMPOSSIBLE:
         raise ValueError(
             f"Rows start from {as_text(start.min())}, but none ends before {as_text(first)}. If "
             "the file omits those who had left by some day, give it as --observed-from, or the "
             f"risks will be too low. If it omits nobody, give {as_text(start.min())} there."
         )
-    if exits.max() - last > pause and expected(exit_, exits - start) > _IMPOSSIBLE:
+    if exits.max() - last > pause and expected(until, exits - start) > _IMPOSSIBLE:
         warn(
             f"No row ends between {as_text(last)} and the cut-off. If the file stops there, give "
             "that day as --cutoff, or the risks will be too low.",

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Self
+from typing import Any, Self
 
 _FORMS = ({"duration"}, {"lower", "upper"}, {"start", "end"})
 _OUTCOME = ("duration", "lower", "upper", "start", "end", "event", "cause", "entry")
@@ -44,12 +44,13 @@ class Roles:
         if self.unit and given.get("unit", self.unit) != self.unit:
             raise ValueError(f"The model counts time in {self.unit}. Leave out --unit.")
         is_other = any(form & set(given) and not form & set(self._named()) for form in _FORMS)
-        return replace(self, **(dict.fromkeys(_OUTCOME) if is_other else {}) | given)
+        forgotten: dict[str, Any] = dict.fromkeys(_OUTCOME if is_other else ())
+        return replace(self, **forgotten | given)
 
     def check(self) -> None:
         """Refuse roles that do not make one outcome."""
         named = self._named()
-        if [form & set(named) for form in _FORMS if form & set(named)] not in [[f] for f in _FORMS]:
+        if set(named) & set().union(*_FORMS) not in _FORMS:
             raise ValueError(
                 "Name one outcome: --duration and --event, --lower and --upper, or --start, --end "
                 "and --cutoff."

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from pycox_dha._cli.events import cause_codes, says_event
 from pycox_dha._cli.reading import Chunk, TableFile
 from pycox_dha._cli.roles import Roles
 from pycox_dha._data.checks import warn
+
+_SIGNS = ("end", "event", "cause", "upper")  # the roles that can show that a row has ended
 
 
 def days_in_unit(roles: Roles) -> float:
@@ -49,15 +52,14 @@ class Tenure:
                 "Give --as-of, the day from which to look ahead, such as 2024-12-31. Or name the "
                 "column of the time survived so far as --tenure."
             )
-        signs = ("end", "event", "cause", "upper") if self._as_of or self._column else ()
+        signs = _SIGNS if self._as_of or self._column else ()
         named = {sign: name for sign in signs if (name := getattr(roles, sign))}
         # A file of active rows may lack what the model remembers, but not what an option names.
         found = {s: name for s, name in named.items() if name in file or vars(args).get(s)}
         if roles.end and "end" not in found:
             warn(f"Column {roles.end!r} is missing, so no row has a date of ending.", UserWarning)
-        self._roles = replace(
-            roles, **{s: found.get(s) for s in ("end", "event", "cause", "upper")}
-        )
+        kept: dict[str, Any] = {sign: found.get(sign) for sign in _SIGNS}
+        self._roles = replace(roles, **kept)
         origin = roles.start if self._as_of else self._column
         self.columns = [c for c in (origin, *found.values()) if c]
         self.columns += [self._as_of] * (self._as_of in file)
