@@ -1,5 +1,7 @@
 """Explanations, against closed forms, the hosts and simulations with a known truth."""
 
+import warnings
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -338,4 +340,84 @@ def test_curves_are_drawn_with_their_bands(model):
         np.testing.assert_allclose(heights, np.sort(np.ravel(limits)))
         assert "80% interval" in ax.get_ylabel()
         assert not plot(model, X[:1], level=None).collections
+    plt.close("all")
+
+
+@pytest.mark.parametrize("dtype", [bool, "boolean"])
+def test_a_flag_has_two_levels(dtype):
+    table = X.assign(horTh=(X["horTh"] == "yes").astype(dtype))
+    fitted, by_text = (HarmonicCoxSurvivalAnalysis().fit(rows, Y) for rows in (table, X))
+    result = inspection.contrast(fitted, table, "horTh", False, True, times=TIMES)
+    expected = inspection.contrast(by_text, X, "horTh", "no", "yes", times=TIMES)
+    pd.testing.assert_frame_equal(result, expected, rtol=1e-3)
+    assert list(inspection.partial_effect(fitted, table, "horTh", times=900)["value"]) == [
+        False,
+        True,
+    ]
+
+
+def test_a_level_with_no_events_is_not_found_to_protect():
+    table = X.assign(ward=np.where(~Y["cens"] & (X.index < 25), "small", "large"))
+    fitted = HarmonicCoxSurvivalAnalysis().fit(table, Y)
+    result = inspection.contrast(fitted, table, "ward", "large", "small", times=[1, 1200])
+    early, risk, _, ratio, _, time = (row for _, row in result.iterrows())
+    assert np.isnan([early["lower"], ratio["value"]]).all()
+    assert (ratio["lower"], ratio["upper"]) == (0, np.inf)
+    assert risk["lower"] < 0 < risk["upper"]
+    assert time["lower"] < 0 < time["upper"]
+    plt.close(plotting.plot_contrast(result).figure)
+
+
+def test_rare_levels_that_share_an_effect_are_not_taken_as_known():
+    rng = np.random.default_rng(0)
+    site, effects = np.repeat(np.arange(320), [100] * 20 + [3] * 300), rng.normal(0, 0.6, 320)
+    table, rate = pd.DataFrame({"site": pd.Categorical(site)}), np.exp(effects)
+    fitted = HarmonicCoxSurvivalAnalysis().fit(
+        table, simulate.censor(rng, rng.exponential(1 / rate[site]), 3)
+    )
+    _, lower, upper = fitted.predict_risk_interval(table.drop_duplicates()[20:], 0.5)
+    truth = -np.expm1(-0.5 * rate[20:, None])
+    assert np.mean((lower < truth) & (truth < upper)) > 0.85
+    assert inspection.contrast(fitted, table, "site", 30, 31, times=1)["lower"].isna().all()
+
+
+def test_a_host_is_asked_about_levels_that_the_rows_lack():
+    df = DF.astype({"horTh": object}).assign(stage=DF["tgrade"].cat.codes + 1)
+    fitter = CoxPHFitter().fit(df, "duration", "event", formula="horTh + C(stage)")
+    treated = df[df["horTh"] == "yes"]
+    ratio = inspection.contrast(fitter, treated, "horTh", "no", "yes", times=900)["value"][1]
+    assert ratio == pytest.approx(fitter.hazard_ratios_["horTh[T.yes]"])
+    for arguments in (("horTh", "No", "yes"), ("stage", 1, 4)):
+        with pytest.raises(ValueError, match="has no level"):
+            inspection.contrast(fitter, treated, *arguments, times=900)
+
+
+def test_a_rare_strong_factor_has_its_share_of_everyones_risk():
+    x, _ = simulate.exponential(3000)
+    x[:, 2] = np.arange(3000) % 100 == 50
+    rng = np.random.default_rng(1)
+    target = simulate.censor(rng, rng.exponential(10 * np.exp(-3 * x[:, 2]) / simulate.rate(x)), 30)
+    fitted = HarmonicCoxSurvivalAnalysis(gamma=1).fit(x, target)
+    few, exact = (
+        inspection.contributions(fitted, x[:1], 12, background=x, n_samples=n) for n in (48, 1500)
+    )
+    assert few.values[0, 2] == pytest.approx(exact.values[0, 2], 0.3)
+
+
+def test_time_spans_and_gaps_suit_every_figure():
+    table = X.assign(wait=pd.to_timedelta(X["tsize"], "D"), horTh=X["horTh"].mask(X.index % 7 == 0))
+    fitted = HarmonicCoxSurvivalAnalysis().fit(table.drop(columns="tsize"), Y)
+    effect = inspection.partial_effect(
+        fitted, table.astype({"wait": "duration[ns][pyarrow]"}), "wait", times=900
+    )
+    assert plotting.plot_partial_effect(effect).get_xlabel() == "wait (days)"
+    parts = inspection.contributions(fitted, table[:30], 900)
+    assert plotting.plot_contributions(parts[2]).get_xlabel() == "Risk by time 900"
+    with warnings.catch_warnings(action="ignore"):  # shap's own
+        for column in ("wait", "horTh"):
+            shap.plots.scatter(parts[:, column], show=False)
+        for plot in (shap.plots.beeswarm, shap.plots.bar):
+            plt.figure()
+            plot(parts, show=False)
+        shap.plots.waterfall(parts[0], show=False)
     plt.close("all")

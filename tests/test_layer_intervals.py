@@ -118,6 +118,20 @@ def test_delayed_entry_and_visits_are_covered():
     assert min(np.mean(late), np.mean(visits)) > 0.88
 
 
+def test_the_shape_between_shared_visits_is_not_taken_as_known():
+    rng, times = np.random.default_rng(0), np.array([1, 3, 6, 9, 12])
+    x = rng.normal(size=(3000, 1))
+    found = np.ceil(20 * np.sqrt(rng.exponential(np.exp(-x[:, 0] / 2))) / 6) * 6
+    y = pd.DataFrame(
+        {"lower": (found - 6).clip(max=30), "upper": np.where(found > 30, np.inf, found)}
+    )
+    interval = DHASurvivalAnalysis(layers="additive").fit(x, y).predict_risk_interval(x, times)
+    assert covers(interval, -np.expm1(-np.outer(np.exp(x / 2), (times / 20) ** 2))) > 0.9
+    width = log_width(interval).mean(axis=0)
+    assert width[0] > 4 * width[2]
+    assert width[4] < 0.45
+
+
 def test_interactions_that_are_learnt_in_part_are_covered():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(4000, 5))

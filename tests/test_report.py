@@ -110,6 +110,14 @@ def test_drift_is_marked_where_it_is_and_nowhere_else(kind, tmp_path):
     assert page.row("smoker")[2] == "False: 70%\nTrue: 30%"
 
 
+def test_a_flag_can_be_the_strongest_driver(tmp_path):
+    train, rows = (pd.DataFrame({"high": table[NAME] > 0}) for table in (X_TRAIN, X))
+    evaluation.report(
+        DHASurvivalAnalysis().fit(train, Y_TRAIN), rows, Y, tmp_path / "r.html", times=5
+    )
+    assert "risk by high" in Page(tmp_path / "r.html").source
+
+
 def test_competing_risks_entry_and_a_start_are_reported(tmp_path):
     x, (durations, events), _ = simulate.competing(1200, 0)
     y = outcome_frame(durations, events, (durations * 0.3).clip(max=1) * (x[:, 2] > 1))

@@ -177,6 +177,7 @@ class Query(Generic[C]):
         values = self._table(
             np.zeros_like(levels), lambda c, _, start, __: c.quantile(levels, start)
         )
+        _warn_if_frozen(values.max(initial=0), self.source.span)
         return values.T if np.ndim(q) else values[0]
 
     def restricted_mean(

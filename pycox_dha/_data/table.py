@@ -159,13 +159,19 @@ class TableEncoder:
         )
 
     def unknown(self, X: object, matrix: np.ndarray) -> np.ndarray:
-        """Flag the gaps and levels in `X`, whose `matrix` this is, that training never saw."""
+        """Flag the gaps and levels in `X`, whose `matrix` this is, that training never saw.
+
+        Rare levels that share one effect count too.
+        """
         frame, owners = self._in_order(X), self.layout().owners
         flags = np.zeros(frame.shape, bool)
         complete = np.delete(self.numeric_, self.flagged_)
         flags[:, complete] = frame.iloc[:, complete].isna()
-        for at in (c["position"] for c in self.levels_ if len(c["rows"]) > 2):
-            flags[:, at] = ~matrix[:, np.flatnonzero(owners == at)].any(axis=1)
+        for column in (c for c in self.levels_ if len(c["rows"]) > 2):
+            dummies = matrix[:, np.flatnonzero(owners == (at := column["position"]))]
+            flags[:, at] = ~dummies.any(axis=1)
+            if "dummies" not in column and column["names"][-1] == f"({_RARE[1:]})":
+                flags[:, at] |= dummies[:, -1] > 0
         return flags
 
     def known_levels(self, position: int) -> list[str] | None:

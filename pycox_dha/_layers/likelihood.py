@@ -53,9 +53,9 @@ class Likelihood:
     def __init__(self, scale: TimeScale, outcome: Outcome) -> None:
         nodes, (start, stop, width, _) = scale.nodes, scale.spans(outcome)
         self.weights = outcome.weights_or_one.astype(np.float32)
-        self.exposure = _exposure_until(stop, nodes)
+        self.exposure = exposure_until(stop, nodes)
         if start.any():
-            self.exposure -= _exposure_until(start, nodes)
+            self.exposure -= exposure_until(start, nodes)
         self.exposure *= self.weights
         self._rows = np.flatnonzero(outcome.events)
         self._cause = outcome.events[self._rows] - 1
@@ -105,7 +105,7 @@ class Likelihood:
         return Fit(values, slope, curvature)
 
 
-def _exposure_until(clock: np.ndarray, nodes: np.ndarray) -> np.ndarray:
+def exposure_until(clock: np.ndarray, nodes: np.ndarray) -> np.ndarray:
     """Return what multiplies each node's rate in the hazard up to `clock`, shape (nodes, n)."""
     half, size = np.diff(nodes) / 2, len(nodes)
     whole = np.triu(np.ones((size, size - 1)), 1) * np.append(half, 0)[:, None]

@@ -6,12 +6,14 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from pycox_dha._layers.likelihood import exposure_until
 from pycox_dha._layers.newton import Newton
 from pycox_dha._layers.quadratic import Quadratic, Sums
 from pycox_dha._layers.regression import Regression
 from pycox_dha._layers.shapes import Shapes
 
 _LEVEL, _NODE = 100.0, 2.0  # prior variances of the baseline as a whole, and at each node
+_SHAPE, _NEARLY_ALL = 1.0, 0.85  # that of a node between visits, and the information then lacking
 _WARY = 8.0  # times a kind's usual variance, below which a wary prior never goes
 _MOST_STRAIGHT, _MOST_OTHERS = 300, 60  # unsolved coefficients whose covariances are kept
 _LEAST_SHARE = 0.05  # of the priors, where the fit doubts that any column matters
@@ -25,7 +27,7 @@ class Normal:
 
     Attributes
     ----------
-    root : shape (m, m)
+    root : shape (k, m)
         ``root' root`` is the covariance of the baseline's terms and the joint coefficients.
     rest : shape (shapes, features)
         The deviation of each other coefficient, which is taken as independent.
@@ -107,7 +109,13 @@ def posteriors(newton: Newton, share: float) -> list[Posterior]:
         for joint in joints
     ]
     return [
-        _posterior(joint, quadratic, _scatter(newton, shapes, joint, quadratic, k), share)
+        _posterior(
+            joint,
+            quadratic,
+            _scatter(newton, shapes, joint, quadratic, k),
+            _between_visits(newton, quadratic, k),
+            share,
+        )
         for k, (joint, quadratic) in enumerate(zip(joints, quadratics, strict=True))
     ]
 
@@ -153,8 +161,35 @@ def _scatter(
     return totals.T @ totals
 
 
+def _between_visits(newton: Newton, quadratic: Quadratic, cause: int) -> np.ndarray:
+    """Return further errors of the terms, shape (k, m): the baseline's shape between visits.
+
+    The curvature takes each event's time as known. One whose interval has the shares ``p`` of the
+    nodes lacks the information ``diag(p) - p p'``. Where nearly all is lacking, a prior remains.
+    """
+    outcome, nodes = newton.blocks.outcome, newton.shapes.scale.nodes
+    rows = np.flatnonzero(outcome.is_interval & (outcome.events == cause + 1))
+    if not len(rows):
+        return np.empty((0, len(quadratic.pull)))
+    start, width = newton.shapes.scale.spans(outcome := outcome.take(rows))[1:3]
+    shares = exposure_until(start + width, nodes) - exposure_until(start, nodes)
+    shares /= shares.sum(axis=0) + 1e-30
+    weighted = shares * outcome.weights_or_one
+    lacking = np.diag(weighted.sum(axis=1)) - weighted @ shares.T
+    scales = (quadratic.hessian.diagonal()[1 : 1 + len(nodes)] + 1 / _NODE) ** -0.5
+    parts, axes = np.linalg.eigh(lacking * np.outer(scales, scales))
+    axes = axes.T * scales
+    left = np.where(parts < _NEARLY_ALL, 1 - parts, 0) + np.vecdot(axes, axes) / _SHAPE
+    errors = axes * np.sqrt((1 / left - 1).clip(0))[:, None]
+    return np.pad(errors, [(0, 0), (1, len(quadratic.pull) - 1 - len(nodes))])
+
+
 def _posterior(
-    joint: _Joint, quadratic: Quadratic, scatter: np.ndarray | None, share: float
+    joint: _Joint,
+    quadratic: Quadratic,
+    scatter: np.ndarray | None,
+    between: np.ndarray,
+    share: float,
 ) -> Posterior:
     r, chosen, wary, sums = joint
     n_base = len(quadratic.pull) - len(chosen)
@@ -178,6 +213,7 @@ def _posterior(
             known += ties.T @ quadratic.cross
             excess, axes = np.linalg.eigh(root @ (scatter - quadratic.hessian + known) @ root.T)
             root = (axes * np.sqrt(1 + excess.clip(0))).T @ root
+        root = np.vstack([root, between])
         return Normal(root.astype(np.float32, order="C"), table(np.sqrt(variances)))
 
     fitted, (root, variances) = solve(max(share, _LEAST_SHARE) * r.variances), solve(wary)

@@ -72,6 +72,8 @@ def number(value: float) -> str:
     if not np.isfinite(value):
         return "not known"
     text = f"{value:z.3g}"
+    if 1e3 <= abs(value) < 1e4:  # which may be a year
+        return f"{value:.0f}"
     return f"{float(text):,.0f}" if 1e3 <= abs(float(text)) < 1e15 else text
 
 

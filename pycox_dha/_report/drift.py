@@ -33,9 +33,9 @@ class Profile(NamedTuple):
 
 
 def has_levels(column: pd.Series) -> bool:
-    """Tell categories, and dates, from numbers."""
+    """Tell categories from numbers and dates."""
     try:
-        return not holds_numbers(column)
+        return column.dtype.kind != "M" and not holds_numbers(column)
     except TypeError:
         return True
 
@@ -123,6 +123,9 @@ def _categories(column: pd.Series, now: Profile, then: Profile | None) -> tuple[
 
 
 def _finite(column: pd.Series) -> pd.Series:
+    """Return a column's numbers, or its dates in years, with NaN for anything else."""
+    if column.dtype.kind == "M":
+        column = column.dt.year + column.dt.dayofyear / 367 - 0.5  # which rounds to its own year
     return pd.Series(as_floats(column, column.name)).replace([np.inf, -np.inf], np.nan)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from pycox_dha._data.checks import as_times, check_count, listed, select_columns
+from pycox_dha._data.table import as_floats
 from pycox_dha._scoring._hosts import Model, Rows
 from pycox_dha.inspection._table import Columns, Table, check_work
 
@@ -33,7 +34,7 @@ def contributions(
 
     The parts are Shapley values. A background row turns into the row a column at a time, in a
     random order and in the reverse of it, and each column gets the mean change in risk at its turn.
-    They add up exactly, and a column that the model ignores gets exactly 0.
+    They add up exactly.
 
     Parameters
     ----------
@@ -117,6 +118,7 @@ def contributions(
         base_values=np.full(len(own), weights @ starts[chosen]),
         data=_as_array(shown),
         feature_names=[str(name) for name in sets],
+        output_names="Risk" + f" of cause {cause}" * (cause is not None) + f" by time {times[0]:g}",
     )
 
 
@@ -146,18 +148,21 @@ def _stand_ins(frame: pd.DataFrame, risk: np.ndarray, count: int) -> tuple[np.nd
             parts.append(common.get_indexer(cells)[:, None] == np.arange(len(common)))
     features = np.hstack(parts, dtype=np.float32)
     features -= features.mean(axis=0)
+    # A rare value would get no row. Those that move the risk most get one, with a small weight.
+    rare = features[:, np.abs(features).max(axis=0) > 1 - 1 / count]
+    rare = np.unique(rare, axis=1)
+    rare = rare[:, np.argsort(-np.abs(risk[candidates] @ rare), kind="stable")[: count // 4]]
     cost, picks = np.vecdot(features, features) / 2, np.zeros(count, int)
     uses = np.zeros(len(candidates))
     for k in range(count):
-        picks[k] = np.where(uses > uses.min(), np.inf, cost).argmin()
+        is_open = np.abs(rare[:, k]) > 0.5 if k < rare.shape[1] else uses == uses.min()
+        picks[k] = np.where(is_open, cost, np.inf).argmin()
         cost += features @ features[picks[k]]
         uses[picks[k]] += 1
     chosen = candidates[picks]
-    gaps = risk[chosen] - risk[chosen].mean()
-    tilt = (risk.mean() - risk[chosen].mean()) * gaps / (gaps @ gaps + 1e-20)
-    return chosen, 1 / count + (tilt - tilt.mean()) * min(
-        1, 1 / (count * np.abs(tilt).max() + 1e-20)
-    )
+    means = np.c_[np.ones(count), risk[chosen] - risk.mean(), rare[picks]].T
+    tilt = np.linalg.lstsq(means, np.eye(len(means))[0] - means.mean(axis=1), 1e-9)[0]
+    return chosen, 1 / count + (tilt - tilt.mean()) / max(1, -count * tilt.min())
 
 
 def _stacked(own: pd.DataFrame, others: pd.DataFrame) -> dict[Hashable, pd.Series]:
@@ -166,8 +171,11 @@ def _stacked(own: pd.DataFrame, others: pd.DataFrame) -> dict[Hashable, pd.Serie
 
 
 def _as_array(columns: list[pd.Series]) -> np.ndarray:
-    """Return raw values with NaN for a gap: as numbers if all are, and else as they came."""
-    if all(column.dtype.kind in "biuf" for column in columns):
-        return np.column_stack([column.to_numpy(float, na_value=np.nan) for column in columns])
-    cells = [column.astype(object).where(column.notna(), np.nan) for column in columns]
-    return np.column_stack([column.to_numpy(object) for column in cells])
+    """Return raw values as shap's plots take them: numbers, time spans in days, and text."""
+    cells = [
+        as_floats(column, column.name)
+        if column.dtype.kind in "biufm"
+        else column.astype(object).map(str).where(column.notna(), "missing").to_numpy()
+        for column in columns
+    ]
+    return np.column_stack(cells)

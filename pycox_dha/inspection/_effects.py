@@ -15,6 +15,7 @@ from pycox_dha.inspection._table import Table, as_list
 _MOST_VALUES, _DEFAULT_TIMES = 20, 40
 _AREA_TIMES, _AREA_ERROR_TIMES = 200, 24
 _CHUNK_VALUES = 2**22
+_ROUNDING, _UNKNOWN = 1e-7, 8.0  # errors of a log that count as none, and as no estimate at all
 _INSTANT = 1e-5  # of a time, over which a model with a hazard is read
 _WINDOW = 0.05  # of all the risk, to each side of a time, over which other models are read
 
@@ -189,32 +190,49 @@ def contrast(
                 error = side.error(np.append(opens, closes), np.tile(weights * part, (2, 1)), True)
                 hazard_errors[k] += error.combined(np.c_[-eye, eye])
 
-    z, gap = normal_quantile(level), risk_errors[1] - risk_errors[0]
-    hazards[:, ~(hazards > 0).all(axis=0)] = np.nan
-    before, after = (
-        e.combined(np.diag(1 / h)) for e, h in zip(hazard_errors, hazards, strict=True)
-    )
-    reach = np.array([[0], [-z], [z]])
-
-    def limits(value: np.ndarray, error: Error) -> np.ndarray:
-        return value + np.where(reach, reach * error.deviation(), 0)
-
+    now, so_far = np.eye(n, len(nodes)), np.c_[0 * eye, rough_areas] / times.clip(1e-300)[:, None]
+    lost = curves @ areas.T / times.clip(1e-300)  # the share of the time
     measures = {
-        "risk_difference": limits(
-            (risks[1] - risks[0])[:n], gap.combined(np.eye(n, len(nodes)))
-        ).clip(-1, 1),
-        "hazard_ratio": np.exp(
-            limits(np.log(hazards[1] / hazards[0]), after - before).clip(max=700)
-        ),
-        "restricted_mean_difference": limits(
-            areas @ (curves[0] - curves[1]), gap.combined(np.c_[0 * eye, rough_areas])
-        ).clip(-times, times),
+        "risk_difference": _difference(risks[:, :n], [e.combined(now) for e in risk_errors], level),
+        "hazard_ratio": _ratio(hazards, hazard_errors, level),
+        "restricted_mean_difference": times
+        * _difference(lost[::-1], [e.combined(so_far) for e in risk_errors[::-1]], level),
     }
     result = pd.DataFrame(np.hstack([*measures.values()]).T, columns=["value", "lower", "upper"])
     result.insert(0, "measure", np.repeat([*measures], n))
     result.insert(1, "time", np.tile(times, len(measures)))
     result.attrs = {"column": column, "values": (first, second), "cause": cause, "level": level}
     return result
+
+
+def _difference(shares: np.ndarray, errors: list[Error], level: float) -> np.ndarray:
+    """Return the second of two `shares` less the first, with limits, shape (3, T).
+
+    Each limit joins the two shares' own distances to theirs, ``a`` and ``b``, as
+    ``sqrt(a**2 + b**2 - 2 r a b)`` for the correlation ``r`` (Zou and Donner's method of variance
+    recovery). That holds near a share of 0, where a standard error says nothing.
+    """
+    first, second = (error.deviation() for error in errors)
+    apart = (errors[1] - errors[0]).deviation()
+    correlation = ((first**2 + second**2 - apart**2) / (2 * first * second + 1e-300)).clip(-1, 1)
+    old, new = share_interval(shares[0], first, level), share_interval(shares[1], second, level)
+    a = np.array([new.estimate - new.lower, new.upper - new.estimate])
+    b = np.array([old.upper - old.estimate, old.estimate - old.lower])
+    reach = np.sqrt((a**2 + b**2 - 2 * correlation * a * b).clip(0)) * [[-1], [1]]
+    # A model that cannot tell the two apart has not found them equal.
+    is_free = apart > _ROUNDING * (first + second)
+    value = shares[1] - shares[0]
+    return np.vstack([value, np.where(is_free, value + reach, np.nan).clip(-1, 1)])
+
+
+def _ratio(hazards: np.ndarray, errors: list[Error], level: float) -> np.ndarray:
+    """Return the second of two `hazards` over the first, with limits, shape (3, T)."""
+    hazards = np.where((hazards > 0).all(axis=0), hazards, np.nan)
+    first, second = (e.combined(np.diag(1 / h)) for e, h in zip(errors, hazards, strict=True))
+    value, deviation = hazards[1] / hazards[0], (second - first).deviation()
+    factor = np.exp(normal_quantile(level) * deviation.clip(max=_UNKNOWN))
+    limits = np.where(deviation > _ROUNDING, [value / factor, value * factor], np.nan)
+    return np.where(deviation > _UNKNOWN, np.c_[[np.nan, 0, np.inf]], np.vstack([value, limits]))
 
 
 def _has_hazard(model: Model) -> bool:
@@ -243,6 +261,7 @@ def _usual_values(table: Table, column: Hashable) -> list[object]:
         commonest = values.value_counts().loc[lambda counts: counts > 0].nlargest(_MOST_VALUES)
         return [own for own in levels if own in commonest.index and table.knows(column, own)]
     ordered = values.infer_objects().sort_values()
+    ordered = ordered.astype("timedelta64[ns]") if ordered.dtype.kind == "m" else ordered
     if ordered.nunique() > _MOST_VALUES:
         # Half by rank and half by size, so that a skewed column is traced all along.
         ranks = np.linspace(0.025, 0.975, _MOST_VALUES // 2 + 1) * (len(ordered) - 1)

@@ -1,8 +1,10 @@
 """A model's input as named columns, which can be changed and put to the model again."""
 
+import re
 import warnings
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from importlib import import_module
 from typing import TypeAlias
 
@@ -26,6 +28,8 @@ from pycox_dha._scoring._predictions import Predictions, own_times
 Columns: TypeAlias = Sequence[Hashable] | Mapping[Hashable, Sequence[Hashable]] | None
 
 MOST_CELLS = 2 * 10**10  # of all the tables that one call puts to a model
+_MADE_UP = "\0no such level"
+_OBJECTS = re.compile("categories|unknown level")
 _LIFELINES_ROLES = ("duration", "event", "entry", "weights", "cluster")
 
 
@@ -62,7 +66,7 @@ class Table:
         frame = as_frame(as_numbers(X, "X") if hasattr(X, "detach") else X)
         return select_columns(frame, list(frame.columns))
 
-    @property
+    @cached_property
     def own_times(self) -> np.ndarray:
         """The times on which the model works, or none if it does not say."""
         steps = self.source.first_row(0.0).breaks
@@ -71,6 +75,7 @@ class Table:
     def check(self, column: Hashable) -> None:
         """Refuse a column that the model does not read."""
         if not isinstance(column, Hashable) or column not in self.columns:
+            self.source.first_row(0.0)  # which says so, if it is X that lacks the column
             raise ValueError(
                 f"The model has no column {listed([column])}. Its columns are "
                 f"{listed(self.columns, 40)}."
@@ -112,32 +117,49 @@ class Table:
     def check_values(self, column: Hashable, values: list[object]) -> None:
         """Refuse a level that was never seen, and anything but a number among numbers."""
         given, own = pd.Series(values, dtype=object).dropna(), self.frame[column]
-        if (known := self._choices(column)) is not None:
-            if unseen := [value for value in given if not self.knows(column, value)]:
-                raise ValueError(
-                    f"Column {column!r} has no level {listed(unseen)}. Its levels are "
-                    f"{listed(known, 40)}."
-                )
-        elif own.dtype.kind != "m" and pd.to_numeric(given, errors="coerce").ne(given).any():
+        levels, trained = self.levels(column), self._trained_levels(column)
+        is_number = levels is None and own.dtype.kind != "m"
+        if is_number and pd.to_numeric(given, errors="coerce").ne(given).any():
             raise ValueError(
                 f"Column {column!r} holds numbers, from {own.min():g} to {own.max():g}, but the "
                 f"values given are {listed(values)}."
             )
+        if unseen := [value for value in given if not self.knows(column, value)]:
+            choices = trained or levels or sorted(own.dropna().unique())
+            raise ValueError(
+                f"Column {column!r} has no level {listed(unseen)}. Its levels"
+                f"{' in X' * (trained is None)} are {listed(choices, 40)}."
+            )
 
     def knows(self, column: Hashable, value: object) -> bool:
-        """Tell whether a `value` is one of a column's levels, if it has levels."""
-        known = self._choices(column)
-        if known is not None and comes_from(self._inner, "pycox_dha", "SurvivalEstimator"):
-            return bool(is_known(pd.Series([value], dtype=object), known)[0])  # however it is typed
-        return known is None or value in known
+        """Tell whether the model has seen this `value` of a column, if it reads that as levels.
 
-    def _choices(self, column: Hashable) -> list[object] | None:
-        own, known = self.frame[column], self._trained_levels(column)
-        if known is not None or own.dtype.kind in "iufm":
-            return known
+        Another package's model is asked. It knows a level that it takes with no complaint, and
+        otherwise than it takes a made-up one.
+        """
+        own, trained = self.frame[column], self._trained_levels(column)
+        if trained is not None and comes_from(self._inner, "pycox_dha", "SurvivalEstimator"):
+            return bool(is_known(pd.Series([value], dtype=object), trained)[0])  # however typed
+        if trained is not None:
+            return value in trained
         if own.dtype.kind == "b":
-            return [False, True]
-        return None if self.levels(column) is None else list(own.astype("category").cat.categories)
+            return value in (False, True)
+        if comes_from(self._inner, "pycox_dha") or own.isin([value]).any():
+            return True
+        if (answer := self._answer(column, value)) is None or self.levels(column) is None:
+            return answer is not None
+        return not np.array_equal(answer, np.asarray(self._answer(column, _MADE_UP)))
+
+    def _answer(self, column: Hashable, value: object) -> np.ndarray | None:
+        """Return one row's predictions at this `value`, or None if the model objects to it."""
+        times = np.median(self.own_times if len(self.own_times) else 1, keepdims=True).ravel()
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            try:
+                answer = self.predictions(self.with_value(column, value, slice(1))).at(times)
+            except (ValueError, KeyError):
+                return None
+        # formulaic, scikit-learn's encoders and this package's all warn of an unknown level.
+        return None if any(_OBJECTS.search(str(each.message)) for each in caught) else answer
 
     def _trained_levels(self, column: Hashable) -> list[object] | None:
         """Return the levels that a model of this package was fitted to, if the column had any."""

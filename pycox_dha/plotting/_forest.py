@@ -176,7 +176,7 @@ def _ratio_text(row: Any) -> str:
         return row.note.capitalize() or f"{row.hazard_ratio:.3g}"
     numbers = row.hazard_ratio, row.lower, row.upper
     # Enough decimals that a narrow interval's limits differ.
-    decimals = int(np.clip(np.ceil(-np.log10(max(row.upper - row.lower, 1e-9) / 2)), 2, 6))
+    decimals = int(np.clip(np.ceil(-np.log10(max(row.upper - row.lower, 1e-9))), 2, 6))
     texts = [f"{x:.{decimals}f}" if 0.01 <= x < 1e3 else f"{x:.2g}" for x in numbers]
     return "{} ({}\N{EN DASH}{})".format(*texts)
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
 
 from pycox_dha._data.checks import as_pandas, check_count, listed, select_columns
 from pycox_dha.plotting._axes import (
@@ -42,6 +43,7 @@ def plot_importance(table: pd.DataFrame, *, most: int = 20, ax: Axes | None = No
     errors = _errors(shown, "value")
     ax.errorbar(shown["value"], range(len(shown)), xerr=errors, fmt="o", markersize=4)
     ax.axvline(0, **GUIDE)
+    _plain_numbers(ax)
     lost = _LOSSES.get(notes.get("metric", ""), "Score lost") + _of_cause(notes, "for")
     lost += " when the column is shuffled"
     more = f"\nThe first {len(shown)} of {len(table):,} columns" * (len(shown) < len(table))
@@ -59,6 +61,11 @@ def plot_partial_effect(
     """
     notes, table = _read(table, ["value", "time", "risk", "lower", "upper"])
     column, times = str(notes.get("column", "Value")), table["time"].unique()
+    if table["value"].dtype.kind == "m":
+        table, column = (
+            table.assign(value=table["value"].dt.total_seconds() / 86400),
+            f"{column} (days)",
+        )
     name = f"Mean risk{_of_cause(notes)}"
     if survival:
         if notes.get("cause") is not None:
@@ -75,9 +82,9 @@ def plot_partial_effect(
         chosen = values.iloc[np.linspace(0, len(values) - 1, count).round().astype(int)]
         parts = [table[table["value"].isin([value])] for value in chosen]
         lines = [_series(ax, part, "time", "risk") for part in parts]
-        title = wrap(column) + f"\n({count} of {len(values)} values)" * (count < len(values))
-        legend = add_legend(ax, lines, [wrap(_text(value)) for value in chosen], title=title)
-        legend.get_title().set_parse_math(False)
+        title = wrap(column, 60) + f" ({count} of {len(values)} values)" * (count < len(values))
+        ax.set_title(title, parse_math=False, fontsize="medium")
+        add_legend(ax, lines, [wrap(_text(value), 30) for value in chosen])
         ax.set(xlabel="Time", ylabel=name + _level(notes, table))
         ax.set_xlim(left=0)
         ax.set_ylim(0, 1.02 if survival else None)
@@ -118,7 +125,9 @@ def plot_contrast(
     ax = new_axes(ax)
     _series(ax, rows, "time", "value")
     ax.axhline(int(measure == "hazard_ratio"), **GUIDE)
-    if measure == "hazard_ratio":
+    if rows["value"].isna().all():
+        ax.text(0.5, 0.6, "Not estimable", ha="center", transform=ax.transAxes)
+    elif measure == "hazard_ratio":
         as_ratios(ax, "y")
     name = _MEASURES.get(measure, measure) + _of_cause(notes, "for") + _level(notes, rows)
     ax.set(xlabel="Time", ylabel=name)
@@ -151,15 +160,16 @@ def plot_contributions(
     steps = np.append(values[shown], values[rest].sum())[: len(names)]
     ax, risk = _rows(ax, names, 2), base + steps.sum()
     colours = np.where(steps > 0, "C3", "C0")
-    bars = ax.barh(range(len(steps)), steps, 0.6, base + steps.cumsum() - steps, color=colours)
+    ax.barh(range(len(steps)), steps, 0.6, base + steps.cumsum() - steps, color=colours)
     decimals = int(np.clip(2 - np.floor(np.log10(np.abs(steps).max() + 1e-12)), 3, 7))
-    texts, box = [f"{step:+.{decimals}f}" for step in steps], {"color": "white", "pad": 1}
-    ax.bar_label(bars, texts, padding=3, fontsize="small", bbox=box)
+    texts = [f"{step:+.{decimals}f}" for step in steps]
+    ax.secondary_yaxis("right").set_ticks(range(len(steps)), texts)
     ax.use_sticky_edges = False
-    ax.margins(x=0.2)
+    _plain_numbers(ax)
     lines = [ax.axvline(base, **GUIDE), ax.axvline(risk, color="0.1", linewidth=1, zorder=0)]
-    ax.set_xlabel("Risk")
-    legend_on_top(ax, lines, [f"Mean: {base:.{decimals}f}", f"This person: {risk:.{decimals}f}"])
+    ax.set_xlabel(explanation.output_names if isinstance(explanation.output_names, str) else "Risk")
+    labels = [f"Mean: {base:.{decimals}f}", f"This person: {risk:.{decimals}f}"]
+    add_legend(ax, lines, labels, loc="lower right", bbox_to_anchor=(1, 1), ncols=2, frameon=False)
     return ax
 
 
@@ -179,9 +189,15 @@ def _rows(ax: Axes | None, names: list[str], spare: int = 0) -> Axes:
     return ax
 
 
+def _plain_numbers(ax: Axes) -> None:
+    """Label a few ticks in full, so that no common factor hides under the axis's name."""
+    ax.xaxis.set_major_locator(MaxNLocator(4))
+    ax.xaxis.set_major_formatter(lambda value, _: f"{value:zg}")
+
+
 def _series(ax: Axes, rows: pd.DataFrame, x: str, y: str) -> Any:
     """Draw a line with its band, or a few points with their bars, and return the line."""
-    rows = rows.sort_values(x)
+    rows = rows[rows[y].notna()].sort_values(x)
     if len(rows) < _FEWEST_POINTS:
         return ax.errorbar(rows[x], rows[y], _errors(rows, y), fmt="o", markersize=4).lines[0]
     [line] = ax.plot(rows[x].to_numpy(float), rows[y])
