@@ -5,7 +5,9 @@ import pandas as pd
 import pytest
 
 from pycox_dha import datasets
-from pycox_dha.__main__ import _load, _parser, main
+from pycox_dha.__main__ import main
+from pycox_dha._cli.arguments import parse
+from pycox_dha._cli.compare import _load
 
 
 @pytest.fixture
@@ -59,7 +61,7 @@ def test_folds_give_tests_and_risk_groups(rows, tmp_path, capsys):
 
 def test_kkbox_loses_the_columns_that_give_the_outcome_away(rows, monkeypatch):
     monkeypatch.setattr(datasets.kkbox, "read_df", lambda: rows.assign(censor_duration=999))
-    X, target, subjects = _load(_parser().parse_args(["--dataset", "kkbox"]))
+    X, target, subjects = _load(parse(["--dataset", "kkbox"]))
     assert list(X) == ["=1+1", "plan"]
     np.testing.assert_array_equal(subjects, rows["msno"])
     np.testing.assert_array_equal(target.durations, rows["duration"])
@@ -67,7 +69,7 @@ def test_kkbox_loses_the_columns_that_give_the_outcome_away(rows, monkeypatch):
 
 def test_a_pycox_set_is_read_with_its_own_column_names(pycox_cache):
     pycox_cache("nwtco")
-    X, target, _ = _load(_parser().parse_args(["--dataset", "nwtco"]))
+    X, target, _ = _load(parse(["--dataset", "nwtco"]))
     assert (len(X), target.events.sum()) == (4028, 571)
     assert not {"rel", "edrel"} & set(X)
 
@@ -99,9 +101,9 @@ PLAIN = "dose,plan,duration,event\n0.5,caf\u00e9,1200.5,1\n,basic,30,0\n2,caf\u0
 
 @pytest.fixture
 def load(tmp_path):
-    def load(text, *arguments):
-        (tmp_path / "rows.csv").write_text(text, encoding="utf-8")
-        return _load(_parser().parse_args(["--dataset", str(tmp_path / "rows.csv"), *arguments]))
+    def load(text, *arguments, encoding="utf-8"):
+        (tmp_path / "rows.csv").write_text(text, encoding=encoding)
+        return _load(parse(["--dataset", str(tmp_path / "rows.csv"), *arguments]))
 
     return load
 
@@ -114,6 +116,9 @@ def load(tmp_path):
         (PLAIN.replace("\n", ",,\n") + ",,,,,\n", []),
         (PLAIN.replace("\u00e9", "e\u0301", 1), []),
         (PLAIN.replace(",", "\t"), ["--separator", r"\t"]),
+        (PLAIN.replace(",", ";").replace(".", ","), []),
+        ("sep=|\r\n" + PLAIN.replace(",", "|").replace("\n", "\r\n"), []),
+        ("Export, by event\nevent,all,,\n\n" + PLAIN.replace("event", "Event") + "  \n", []),
         (
             PLAIN.replace(",", ";").replace(".", ",").replace("1200", "1.200"),
             ["--separator", ";", "--decimal", ",", "--thousands", "."],
@@ -130,12 +135,17 @@ def test_a_file_reads_the_same_in_other_notations(text, arguments, load):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (PLAIN.replace(",", ";"), "--separator"),
+        (PLAIN.replace(",", ":"), "--separator"),
         (PLAIN.replace("dose", ""), "Column 1 has values but no name"),
-        (PLAIN.replace("dose,", ""), "Expected 3 fields in line 2, saw 4"),
+        (PLAIN.replace("dose,", ""), "3 column names, but 4 fields in row 2"),
         (PLAIN.replace("dose", "event"), "'event' appears more than once"),
         (PLAIN.replace("dose", "entry"), "delayed entry"),
-        (PLAIN.replace("1200.5", '"1,200.5"'), "holds '1,200.5'. .* --thousands"),
+        (PLAIN.replace("1200.5", '"1,200.5"'), "holds '1,200.5' in row 2.* --thousands"),
+        (PLAIN.replace(",", ";").replace("0.5", "").replace("120", "1.200"), "decimals or for"),
+        (PLAIN.replace("0.5,", "\n \nabout 1,", 1) + "3,basic,2,1\n", "'about 1' in row 4"),
+        (PLAIN.replace(",1\n", ',"1\n', 1), "Row 2 .* never closed"),
+        ("", "is empty"),
+        ("PK\3\4", "Save the table as CSV"),
         (PLAIN.partition("\n")[0], "no rows"),
     ],
 )
@@ -147,3 +157,11 @@ def test_an_ambiguous_file_is_refused_with_the_cause(text, message, load):
 def test_levels_that_differ_only_in_case_are_pointed_out(load):
     with pytest.warns(UserWarning, match="'basic', 'Basic' as different values"):
         load(PLAIN + "1,Basic,9,0\n")
+
+
+def test_another_encoding_is_read_from_its_mark_or_its_option(load):
+    assert load(PLAIN, encoding="utf-16")[0]["plan"][0] == "caf\u00e9"
+    assert load(PLAIN, "--encoding", "cp1252", encoding="cp1252")[0]["plan"][0] == "caf\u00e9"
+    for encoding in ("cp1252", "utf-16-le"):
+        with pytest.raises(ValueError, match="--encoding"):
+            load(PLAIN, encoding=encoding)

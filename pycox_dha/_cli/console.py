@@ -1,19 +1,32 @@
-"""Warnings and errors as plain lines on stderr."""
+"""Progress, warnings and errors as plain lines on stderr."""
 
 import re
 import signal
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from contextlib import ExitStack, contextmanager
+from itertools import chain
+from typing import TypeVar
 
 from tqdm import tqdm
+
+Rows = TypeVar("Rows", bound=Sized)
 
 
 def say(line: str) -> None:
     """Write a line to stderr, clear of any progress bar."""
     tqdm.write(line, sys.stderr)
+
+
+def with_progress(parts: Iterator[Rows], total: int | None) -> Iterator[Rows]:
+    """Count the rows that pass. Nothing shows before the first part, where most mistakes end."""
+    first, pause = next(parts), 0.2 if sys.stderr.isatty() else 10  # A log needs few lines.
+    with tqdm(total=total, unit=" rows", unit_scale=True, mininterval=pause) as progress:
+        for part in chain([first], parts):
+            yield part
+            progress.update(len(part))
 
 
 @contextmanager

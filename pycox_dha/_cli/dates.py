@@ -19,13 +19,19 @@ _NAMED = rf"(?:\w+, )?(?:\d\d?\.?[- /]?{_MONTH}[-, /]*|{_MONTH} \d\d?(?:st|nd|rd
 ANY_DATE = rf"{_YEAR_FIRST}|{_NAMED}|\d\d?[-/.](?:\d\d?|{_MONTH})[-/.]\d\d"
 _OFFSET = r":\d\d(?:\.\d+)?\s?(?:[AP]M\s?)?(?:Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)$"
 _NO_OFFSET = r"(?:Z|UTC|GMT|[+-]00(?::?00)?)$"
-_FAR_FUTURE = r"^(?:2[2-9]|[3-9]\d)\d\d-"  # 9999-12-31 stands for no end, and is past pandas' range
+_NEVER = re.compile(r"(?:\d\d?[-/.]\d\d?[-/.])?[29]999\b")
 _MOST_KNOWN = 2**15
 
 
 def as_text(day: float) -> str:
     """Return a number of days since 1970 as a date."""
     return str(np.datetime64(int(day), "D"))
+
+
+def is_dateless(cells: Cells) -> np.ndarray:
+    """Flag the gaps, and the dates such as 9999-12-31 that stand for one."""
+    codes, texts = cells.distinct
+    return cells.is_gap() | np.array([bool(_NEVER.match(text)) for text in texts])[codes]
 
 
 class Calendar:
@@ -42,7 +48,7 @@ class Calendar:
 
     def days(self, cells: Cells, required: bool = True) -> np.ndarray:
         """Return the days since 1970, with gaps as NaN unless a date is `required`."""
-        (codes, texts), gaps = cells.distinct, cells.is_gap()
+        (codes, texts), gaps = cells.distinct, is_dateless(cells)
         cells.refuse(gaps & required, ", but needs a date in every row.")
         # The chunks of a long file keep bringing the same few thousand dates.
         known = self._known.setdefault(cells.name, {"": np.nan})
@@ -50,7 +56,7 @@ class Calendar:
             known.clear()
         if new := [text for text in texts if text not in known]:
             known.update(zip(new, self._days(cells.name, pd.Series(new)), strict=True))
-        days = np.array([known[text] for text in texts])[codes]
+        days = np.where(gaps, np.nan, np.array([known[text] for text in texts])[codes])
         cells.refuse(
             np.isinf(days),
             ", which has a time zone. Give the --time-zone whose calendar counts, such as UTC.",
@@ -103,7 +109,6 @@ class Calendar:
         whole = texts[texts.str.match(rf"{_YEAR_FIRST}|(?:19|20)\d{{6}}$")]
         yield whole, "ISO8601"
         whole = whole.str.replace(r"^(\d{4})[/.](\d+)[/.]", r"\1-\2-", regex=True)
-        whole = whole.str.replace(_FAR_FUTURE, "2200-", regex=True)
         # The lenient parser would swap a day and a month to make a date, and drop a zone's name.
         is_date = pd.to_datetime(
             whole.str.extract(r"([\d-]+)")[0], format="%Y-%m-%d", errors="coerce"

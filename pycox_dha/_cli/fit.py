@@ -36,7 +36,7 @@ def run(args: Namespace) -> None:
         if "n_causes" not in model.get_params():
             raise ValueError(f"--model {args.model} takes one cause, not {listed(roles.causes)}.")
         model.set_params(n_causes=len(roles.causes))
-    counts = np.bincount(outcome.events)[1:]
+    counts = np.bincount(outcome.events, minlength=1 + len(roles.causes))[1:]
     follow_up = f"{outcome.exits.max():g} {roles.unit or ''}".strip()
     print(f"{len(X):,} rows, {counts.sum():,} events, followed for up to {follow_up}")
     if roles.causes:

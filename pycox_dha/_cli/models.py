@@ -12,7 +12,7 @@ import pandas as pd
 import pycox_dha
 from pycox_dha._cli.reading import Chunk
 from pycox_dha._cli.roles import Roles
-from pycox_dha._storage.files import load_with_roles
+from pycox_dha._storage.files import read
 
 Levels = dict[Hashable, list[Any] | None]  # of each column, or None for numbers
 
@@ -36,33 +36,36 @@ class SavedModel:
 
     Attributes
     ----------
-    model, roles
+    query
+        Given covariates and each row's tenure or None, returns their `Query`.
+    roles
     columns
         The names in a file of the model's covariates.
     """
 
     def __init__(self, args: Namespace) -> None:
-        self.model, stored = load_with_roles(args.model)
-        self._imputes = hasattr(self.model, "encoder_")
-        if self._imputes:
-            encoder = self.model.encoder_
+        kind, state, stored = read(args.model)
+        self._imputes, n_causes, is_array = "fitted" in state, 1, False
+        if self._imputes:  # The estimator around it would take a second to import scikit-learn.
+            encoder, self.query = state["fitted"].encoder, state["fitted"].query
             self._levels: Levels = {
                 name: encoder.known_levels(i) for i, name in enumerate(encoder.columns_)
             }
-        elif type(self.model).__name__ == "HarmonicCoxFitter":
-            self._levels, own = _fitter_levels(self.model._fit), self.model._fit.roles.named
+            n_causes, is_array = state["parameters"].get("n_causes", 1), not encoder.named_
+        elif kind == "HarmonicCoxFitter":
+            self.query = pycox_dha.HarmonicCoxFitter._from_file(state, None)._query
+            self._levels, own = _fitter_levels(state["fit"]), state["fit"].roles.named
             stored = {"id" if role == "cluster" else role: str(c) for role, c in own.items()}
         else:
             raise TypeError(
-                f"{args.model} holds a {type(self.model).__name__}, which reads tensors and not "
-                "named columns. The command takes the two estimators and HarmonicCoxFitter."
+                f"{args.model} holds a {kind}, which reads tensors and not named columns. The "
+                "command takes the two estimators and HarmonicCoxFitter."
             )
         roles = Roles(**{f.name: stored[f.name] for f in fields(Roles) if f.name in stored})
-        if (n_causes := getattr(self.model, "n_causes", 1)) > 1 and not roles.causes:
+        if n_causes > 1 and not roles.causes:
             roles = replace(roles, causes=[str(code + 1) for code in range(n_causes)])
         self.roles = roles.updated(args)
         self.columns: list[str] = args.columns or [*map(str, self._levels)]
-        is_array = self._imputes and not encoder.named_
         if is_array != bool(args.columns) or len(self.columns) != len(self._levels):
             raise ValueError(
                 f"The model was fitted to an array. Name its {len(self._levels)} --columns."

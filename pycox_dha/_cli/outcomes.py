@@ -92,8 +92,7 @@ def _from_dates(
         raise ValueError("Give --cutoff, the last day that the file covers, such as 2024-12-31.")
     start, end = start_and_end(chunk, roles, calendar)
     cutoff = calendar.day_or_column("--cutoff", args.cutoff, chunk)
-    events, causes = event_codes(chunk, roles, ~np.isnan(end))
-    events, exits, entry = events * (end <= cutoff), np.fmin(end, cutoff), start
+    exits, entry = np.fmin(end, cutoff), start
     left_out = {"start after the cut-off": start > cutoff}
     if args.observed_from:
         first = calendar.day_or_column("--observed-from", args.observed_from, chunk)
@@ -101,12 +100,16 @@ def _from_dates(
         entry = np.maximum(first - 1, start)
         left_out["end before --observed-from"] = (exits < first) & (start <= cutoff)
     kept = ~np.any([*left_out.values()], axis=0)
-    if not events[kept].any():
+    events, causes = np.zeros(len(start), int), roles.causes
+    if (known := kept & ~(end > cutoff)).any():
+        labels = {name: chunk[name].take(known) for name in roles.columns}
+        events[known], causes = event_codes(labels, roles, ~np.isnan(end[known]))
+    if not events.any():
         raise ValueError(f"Column {roles.end!r} has no event up to the cut-off, {args.cutoff}.")
     for reason, rows in left_out.items():
         if rows.any():
             warn(f"{rows.sum():,} rows {reason}, and are left out.", UserWarning)
-    if n_late := np.sum(kept & (end > cutoff)):
+    if n_late := np.sum(kept & ~known):
         warn(f"{n_late:,} rows end after the cut-off, and count as active until it.", UserWarning)
     _check_window(start[kept], exits[kept], events[kept] > 0, bool(args.observed_from))
     days = days_in_unit(roles)

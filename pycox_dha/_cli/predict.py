@@ -1,14 +1,13 @@
 """`pycox-dha predict`: each row's risks, a chunk at a time."""
 
-import sys
 from argparse import Namespace
 from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from tqdm import tqdm
 
+from pycox_dha._cli.console import with_progress
 from pycox_dha._cli.models import SavedModel
 from pycox_dha._cli.reading import Chunk, TableFile
 from pycox_dha._cli.tenure import Tenure
@@ -44,16 +43,13 @@ def run(args: Namespace) -> None:
             risks = np.full((len(names), len(active)), np.nan)
             if active.any():
                 X = saved.covariates({name: chunk[name].take(active) for name in saved.columns})
-                query = saved.model._query(X, None if after is None else after[active])
+                query = saved.query(X, None if after is None else after[active])
                 risks[:, active] = _risks(query, horizons, level)
             n_rows, n_active = n_rows + len(active), n_active + int(active.sum())
-            progress.update(len(active))
             columns = [pa.array(values, mask=~active) for values in risks]
             yield pa.table([_ids(chunk, roles.id, file), *columns], [roles.id or "row", *names])
 
-    pause = 0.2 if sys.stderr.isatty() else 10  # A log needs few lines.
-    with tqdm(total=file.n_rows, unit=" rows", unit_scale=True, mininterval=pause) as progress:
-        write_table(args.output, tables())
+    write_table(args.output, with_progress(tables(), file.n_rows))
     since = f"from {args.cutoff}" if args.cutoff else f"after each row's {args.tenure!r}"
     since = since if args.cutoff or args.tenure else "from time 0, as no --tenure is named"
     print(f"Risks of {n_active:,} rows are in {args.output}. Horizons count {since}.")

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from dataclasses import replace
 
-from pycox_dha import evaluation
+from pycox_dha import evaluation, load
 from pycox_dha._cli.models import SavedModel
 from pycox_dha._cli.outcomes import read_cohort
 from pycox_dha._cli.reading import TableFile
@@ -28,7 +28,7 @@ def run(args: Namespace) -> None:
     legend = [f"time in {roles.unit}"] if roles.unit else []
     legend += [f"cause {i} is {label}" for i, label in enumerate(causes, 1) if label != str(i)]
     evaluation.report(
-        saved.model,
+        load(args.model),
         saved.covariates(cohort.chunk),
         cohort.outcome,
         args.output,

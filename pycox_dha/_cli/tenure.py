@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pycox_dha._cli.arguments import DAYS_IN
-from pycox_dha._cli.dates import Calendar
+from pycox_dha._cli.dates import Calendar, is_dateless
 from pycox_dha._cli.events import cause_codes, says_event
 from pycox_dha._cli.reading import Chunk, TableFile
 from pycox_dha._cli.roles import Roles
@@ -81,7 +81,7 @@ class Tenure:
             ended = np.where(np.isnan(end), ended, end <= today)
             return (today - start) / days_in_unit(roles), ~ended & (start <= today)
         if roles.end:
-            ended |= ~chunk[roles.end].is_gap()
+            ended |= ~is_dateless(chunk[roles.end])
         if not self._column:
             return None, ~ended
         tenure = np.zeros(len(ended))

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 FORMAT = 2
 _KEY, _CHECKSUM, _BLANK = "pycox_dha", "sha256", b"0" * 64
+_INCOMPLETE = "is damaged: it does not describe a whole model."
 _NEURAL = ("DHA", "HarmonicCoxPH")
 _MODELS = (*_NEURAL, "DHASurvivalAnalysis", "HarmonicCoxSurvivalAnalysis", "HarmonicCoxFitter")
 
@@ -71,15 +72,15 @@ def load(
     device
         Where a net is to run, wherever it was trained. The default is the GPU if there is one.
     """
-    return load_with_roles(path, net, device)[0]
+    kind, state, _ = read(path)
+    if net is not None and kind not in _NEURAL:
+        raise TypeError(f"{path} holds a {kind}, which takes no net.")
+    with _damaged(f"{path} {_INCOMPLETE}"):
+        return _model_class(kind)._from_file(state, device, *[net] * (kind in _NEURAL))
 
 
-def load_with_roles(
-    path: str | os.PathLike[str],
-    net: "torch.nn.Module | None" = None,
-    device: "torch.device | str | None" = None,
-) -> tuple[Any, dict[str, Any]]:
-    """Do `load`, and also return the roles of the columns, which are empty unless it has them."""
+def read(path: str | os.PathLike[str]) -> tuple[str, dict[str, Any], dict[str, Any]]:
+    """Return a file's class name, state and any roles of columns, without importing that class."""
     content = Path(path).read_bytes()
     with _damaged(f"{path} is damaged, or was not written by pycox_dha.save.", ValueError):
         arrays = safetensors.numpy.load(content)
@@ -93,13 +94,10 @@ def load_with_roles(
         stored = metadata.get(_CHECKSUM, "")
         if hashlib.sha256(_with_checksum(content, stored.encode(), _BLANK)).hexdigest() != stored:
             raise ValueError(f"{path} is damaged: it does not match its checksum.")
-    if net is not None and kind not in _NEURAL:
-        raise TypeError(f"{path} holds a {kind}, which takes no net.")
-    with _damaged(f"{path} is damaged: it does not describe a whole model."):
+    with _damaged(f"{path} {_INCOMPLETE}"):
         state = decode(header["state"], arrays)
         state = format_1.upgrade(kind, state) if version == 1 else state
-        model = _model_class(kind)._from_file(state, device, *[net] * (kind in _NEURAL))
-        return model, dict(header.get("roles", {}))
+        return kind, state, dict(header.get("roles", {}))
 
 
 def check_format(version: int, path: object) -> None:
