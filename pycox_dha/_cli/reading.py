@@ -236,7 +236,7 @@ class TableFile:
                 for column in batch.columns:
                     if (kept := kept | _filled(column)).all():
                         break
-                yield [batch.column(i).filter(kept) for i in positions], rows[kept]
+                yield [batch.column(i).filter(pa.array(kept)) for i in positions], rows[kept]
 
     def _check_quote(self, last_cell: str, row: int) -> None:
         """Refuse a last cell that has swallowed the rows below it, which the parser allows."""
