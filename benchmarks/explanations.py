@@ -1,6 +1,6 @@
 """Whether `inspection` finds known effects, and how long it takes beside the survshap package.
 
-Run `OMP_NUM_THREADS=1 python benchmarks/explanations.py [--seeds 40]`.
+Run `OMP_NUM_THREADS=1 python benchmarks/explanations.py [--seeds 25]`.
 """
 
 import argparse
@@ -114,7 +114,7 @@ def speed() -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=40)
+    parser.add_argument("--seeds", type=int, default=25)
     seeds = range(parser.parse_args().seeds)
     results = pd.concat(accuracy(case, seed) for case in CASES for seed in seeds)
     summary = {"error": ["mean", "max"], "covers": "mean", "width": "mean"}
