@@ -1,9 +1,7 @@
 """A raw table as a numeric matrix."""
 
-import unicodedata
 from collections import Counter
 from collections.abc import Hashable, Iterator
-from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -11,7 +9,17 @@ import pandas as pd
 from scipy import sparse
 from scipy.special import bdtrc
 
-from pycox_dha._data.checks import NUMBER_KINDS, as_numbers, as_pandas, listed, select_columns, warn
+from pycox_dha._data.checks import as_numbers, as_pandas, listed, select_columns, warn
+from pycox_dha._data.columns import (
+    MISSING,
+    as_floats,
+    holds_numbers,
+    is_plain,
+    known_as,
+    level_keys,
+    plain_spelling,
+    refuse_misleading_text,
+)
 from pycox_dha._data.outcome import Outcome
 
 _MEDIAN_ROWS = 200_000  # a longer table takes its medians from a sample of this many rows
@@ -19,13 +27,7 @@ _BLOCK_VALUES = 2**18
 _MAX_LEVELS = 100  # dummies for one column
 _FEW_LEVELS, _MIN_CODED_ROWS = 24, 20  # with `codes`, more levels are numbered, and need more rows
 _MIN_LEVEL_ROWS = 5
-_MISSING, _RARE = "\0missing", "\0rare"
-_DATE_KINDS = ("datetime64", "datetime", "date", "time", "period")
-_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_DATE_TEXT = (
-    r"\s*(?:\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{2,4}"  # 2020-01-31, 31/1/20
-    rf"|\d\d?[- /]?{_MONTH}[- /]?\d{{2,4}}|{_MONTH}\.? \d\d?,? \d{{4}})"  # 31jan2020, Jan 31, 2020
-)
+_RARE = "\0rare"
 
 
 class UnfamiliarRowsWarning(UserWarning):
@@ -95,7 +97,7 @@ class TableEncoder:
         self.named_ = isinstance(X, pd.DataFrame)
         self.columns_, self.n_rows_ = list(frame.columns), len(frame)
         is_number = [
-            _is_plain(dtype) or holds_numbers(frame.iloc[:, i])
+            is_plain(dtype) or holds_numbers(frame.iloc[:, i])
             for i, dtype in enumerate(frame.dtypes)
         ]
         self.numeric_ = np.flatnonzero(is_number)
@@ -177,7 +179,7 @@ class TableEncoder:
     def known_levels(self, position: int) -> list[str] | None:
         """Return the training levels of the column at this `position`, or None for numbers."""
         known = next((c["known"] for c in self.levels_ if c["position"] == position), None)
-        return None if known is None else [key for key in known if key != _MISSING]
+        return None if known is None else [key for key in known if key != MISSING]
 
     def profile(self, position: int) -> tuple[float, float, float, dict[str, float] | None]:
         """Return a column's share of gaps, its median and mean, and its common levels' shares."""
@@ -192,7 +194,7 @@ class TableEncoder:
         dummy = column.get("dummies", np.arange(n_dummies))[list(column["known"].values())]
         alone = np.bincount(dummy)[dummy] == 1
         shares = {key: own[k] for key, k, a in zip(column["known"], dummy, alone, strict=True) if a}
-        gaps = shares.pop(_MISSING, 0.0)
+        gaps = shares.pop(MISSING, 0.0)
         return column.get("gap_share", gaps), np.nan, np.nan, shares
 
     def _in_order(self, X: object, owner: str = "the model") -> pd.DataFrame:
@@ -220,16 +222,16 @@ class TableEncoder:
 
     def _levels_of(self, values: pd.Series, column: dict[str, Any]) -> np.ndarray:
         """Return each row's level, or -1 for one that the training rows did not have."""
-        (codes, keys), known = _keys(values), column["known"]
+        (codes, keys), known = level_keys(values), column["known"]
         name = self.columns_[column["position"]]
-        levels = _positions(keys, known)
+        levels = known_as(keys, known)
         if (levels[:-1] < 0).any():
             unseen = Counter(keys[code] for code in codes[(levels[codes] < 0) & (codes >= 0)])
             if unseen and len(known) > 1:
                 self._check_levels(name, unseen, len(codes), column)
         if len(known) > 1:  # A column with one level has no effect.
             # An older file only tells whether there were gaps.
-            share = column.get("gap_share", _MISSING in known)
+            share = column.get("gap_share", MISSING in known)
             self._check_gaps(name, int(np.count_nonzero(codes < 0)), len(codes), share)
         return levels[codes]
 
@@ -241,11 +243,11 @@ class TableEncoder:
         Good and Turing's estimate of the share of rows with a new level is the share of training
         rows that were alone in theirs. One level that n rows all missed has a share under 3 / n.
         """
-        known, most = [key for key in column["known"] if key != _MISSING], max(unseen.values())
-        spellings = {_plain_spelling(key) for key in known}
+        known, most = [key for key in column["known"] if key != MISSING], max(unseen.values())
+        spellings = {plain_spelling(key) for key in known}
         expected = 2 * (column.get("n_alone", 0) + 1) / self.n_rows_
         if (
-            any(_plain_spelling(key) in spellings for key in unseen)
+            any(plain_spelling(key) in spellings for key in unseen)
             or _is_too_many(unseen.total(), n_rows, expected)
             or (most >= _MIN_LEVEL_ROWS and _is_too_many(most, n_rows, 3 / self.n_rows_))
             or (unseen.total() == n_rows and len(unseen) > 1 and expected < 1)
@@ -316,7 +318,7 @@ class TableEncoder:
 
     def _numbers(self, frame: pd.DataFrame) -> np.ndarray:
         part = frame if len(self.numeric_) == frame.shape[1] else frame.take(self.numeric_, axis=1)
-        if all(map(_is_plain, part.dtypes)):
+        if all(map(is_plain, part.dtypes)):
             values = part.to_numpy(float)
         else:
             values = np.column_stack([as_floats(column, name) for name, column in part.items()])
@@ -329,15 +331,15 @@ class TableEncoder:
 
     def _fit_levels(self, column: pd.Series, subjects: np.ndarray | None) -> dict[str, Any]:
         """Return the dummies of each level in `rows`, the last being that of an unseen level."""
-        codes, keys = _keys(column)
+        codes, keys = level_keys(column)
         levels, position = np.unique(np.array(keys, dtype=object), return_inverse=True)
         codes = position[codes]
         counts = np.bincount(codes, minlength=len(levels))
         seen = np.flatnonzero(counts)
-        named = pd.Series(levels[seen][levels[seen] != _MISSING])
+        named = pd.Series(levels[seen][levels[seen] != MISSING])
         # A level that one row has gets no effect under `codes`, so there an id does no harm.
         most = (1 if column.dtype == "category" else 0.95) if self.codes else 0.5
-        _refuse_misleading_text(column, named, most)
+        refuse_misleading_text(column, named, most)
         # Rare levels, and those past the commonest, share the last dummy.
         is_coded = self.codes and len(seen) > _FEW_LEVELS
         sizes = counts
@@ -360,8 +362,8 @@ class TableEncoder:
                 zip(levels[seen], range(len(seen)) if coded else dummy.tolist(), strict=True)
             ),
             "rows": rows[:, first:],
-            "n_alone": int(np.sum(counts[levels != _MISSING] == 1)),
-            "gap_share": float(counts[levels == _MISSING].sum() / len(codes)),
+            "n_alone": int(np.sum(counts[levels != MISSING] == 1)),
+            "gap_share": float(counts[levels == MISSING].sum() / len(codes)),
             "names": [f"({name[1:]})" if name[:1] == "\0" else name for name in names[first:]],
         }
 
@@ -384,119 +386,12 @@ def as_frame(X: object) -> pd.DataFrame:
     return pd.DataFrame(check_array(X, dtype=None, ensure_all_finite=False), copy=False)
 
 
-def is_known(values: pd.Series, levels: list[Any]) -> np.ndarray:
-    """Tell which `values` an encoder reads as one of its `known_levels`."""
-    codes, keys = _keys(values)
-    return _positions(keys, dict.fromkeys(levels, 0))[codes] >= 0
-
-
-def level_shares(column: pd.Series, counts: np.ndarray | None = None) -> dict[str, float]:
-    """Return each level's share of the rows, or of their `counts`, by an encoder's names."""
-    codes, keys = _keys(column)
-    totals = pd.Series(np.bincount(codes % len(keys), counts, len(keys)), keys)
-    return (totals.groupby(level=0).sum() / totals.sum()).drop(_MISSING).to_dict()
-
-
-def _is_plain(dtype: object) -> bool:
-    return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
-
-
-def holds_numbers(column: pd.Series) -> bool:
-    """Tell numbers from categories, and refuse what is neither."""
-    categorical = isinstance(column.dtype, pd.CategoricalDtype)
-    kind = pd.api.types.infer_dtype(column.cat.categories if categorical else column.dropna())
-    if kind in _DATE_KINDS or column.dtype.kind == "M":
-        raise TypeError(_date_message(column.name))
-    if kind == "complex":
-        raise ValueError(f"Complex data not supported, as in column {column.name!r}.")
-    return not categorical and (kind in NUMBER_KINDS or kind.startswith("timedelta"))
-
-
-def as_floats(column: pd.Series, name: Hashable) -> np.ndarray:
-    """Return a column of numbers, with time spans in days and gaps as NaN."""
-    if pd.api.types.infer_dtype(column).startswith("timedelta"):
-        column = pd.to_timedelta(column) / pd.Timedelta(days=1)
-    return as_numbers(column, f"Column {name!r}").astype(float, copy=False)
-
-
-def _keys(column: pd.Series) -> tuple[np.ndarray, list[str]]:
-    """Return each row's position in a list of levels, written so that 1, 1.0 and "1" agree."""
-    if isinstance(column.dtype, pd.CategoricalDtype):
-        codes, levels = column.array.codes, column.dtype.categories
-        if len(levels) > len(codes):  # a few rows need not spell out thousands of levels
-            used = np.unique(codes[codes >= 0])
-            codes, levels = np.where(codes < 0, -1, np.searchsorted(used, codes)), levels[used]
-    else:
-        try:
-            codes, levels = pd.factorize(column.to_numpy())
-        except TypeError as error:
-            raise TypeError(
-                f"Column {column.name!r} holds lists or other objects, but each argument must be a "
-                "string or a number."
-            ) from error
-
-    def key(level: object) -> str:
-        if isinstance(level, int | float | np.number | np.bool_):
-            return str(int(level)) if float(level).is_integer() else f"{level:.7g}"
-        return str(level)
-
-    return codes, [*map(key, levels), _MISSING]  # a gap's code is -1
-
-
-def _positions(keys: list[str], known: dict[str, int]) -> np.ndarray:
-    """Return what each of `_keys` is `known` as, or -1."""
-    if all(key in known for key in keys[:-1]):
-        return np.array([known.get(key, -1) for key in keys])
-    # A round trip through a file turns "01" into 1, and "True" into True.
-    loose = {_as_number(key): level for key, level in known.items()}
-    return np.array([known.get(key, loose.get(_as_number(key), -1)) for key in keys])
-
-
 def _is_too_many(count: int, n_rows: int, chance: float) -> bool:
     """Tell whether `count` is over 1% of the rows, and far more than this `chance` a row gives.
 
     The bar rises with the rows, so that one row can reach it and a fold seldom does by luck.
     """
     return count >= n_rows / 100 and bdtrc(count - 1, n_rows, min(chance, 1)) < 0.05 / n_rows
-
-
-def _plain_spelling(level: str) -> str:
-    return "".join(unicodedata.normalize("NFKC", level).casefold().split())
-
-
-def _as_number(key: str) -> float | str:
-    with suppress(ValueError):
-        return float({"true": "1", "false": "0"}.get(key.lower(), key))
-    return key
-
-
-def _refuse_misleading_text(column: pd.Series, levels: pd.Series, most: float) -> None:
-    """Refuse dates, numbers and, with over `most` levels a row, ids."""
-    if levels.empty:
-        return
-    name, example = column.name, listed(levels[:3])
-    if len(levels) > 1 and levels.str.match(_DATE_TEXT, case=False).mean() > 0.8:
-        raise TypeError(_date_message(name))
-    declared = isinstance(column.dtype, pd.CategoricalDtype)
-    numbers = pd.to_numeric(levels.str.replace(",", "").str.strip("%$€£ "), errors="coerce")
-    if len(levels) > 20 and not declared and numbers.notna().mean() > 0.8:
-        example = listed([*levels[numbers.isna()][:2], levels[numbers.notna().idxmax()]])
-        raise TypeError(
-            f"Column {name!r} holds numbers as text, such as {example}. Convert it with "
-            "`pd.to_numeric`, or with `.astype('category')` if they are codes. Drop an id."
-        )
-    if len(levels) > max(10, most * column.count()):
-        raise ValueError(
-            f"Column {name!r} has {len(levels)} different values in {column.count()} rows, such as "
-            f"{example}, so it looks like an id or free text. Drop it, or make it the index."
-        )
-
-
-def _date_message(name: Hashable) -> str:
-    return (
-        f"Column {name!r} holds dates, which often give away the outcome or the length of "
-        "follow-up. Drop it, or turn it into a number that is known at entry, such as age."
-    )
 
 
 def refuse_outcome_columns(frame: pd.DataFrame, outcome: Outcome) -> None:

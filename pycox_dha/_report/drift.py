@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from pycox_dha._data.table import TableEncoder, as_floats, holds_numbers, level_shares
+from pycox_dha._data.columns import as_floats, holds_numbers, level_shares
+from pycox_dha._data.table import TableEncoder
 from pycox_dha._report.blocks import Cell, Grid, number, percent
 from pycox_dha._scoring._hosts import Model, comes_from
 

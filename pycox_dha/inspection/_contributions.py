@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from pycox_dha._data.checks import as_times, check_count, listed, select_columns
-from pycox_dha._data.table import as_floats
+from pycox_dha._data.columns import as_floats
 from pycox_dha._scoring._hosts import Model, Rows
 from pycox_dha.inspection._table import Columns, Table, check_work
 
