@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import pycox_dha
@@ -286,3 +288,39 @@ def test_predict_imports_no_host(risks):
     )
     assert "400 rows" in done.stderr
     assert not {"torch", "sklearn", "lifelines", "matplotlib"} & set(done.stdout.split())
+
+
+def test_labels_that_were_not_named_are_neither_events_nor_censoring(rows, error):
+    table = durations(rows).assign(gone=lambda t: t["gone"].map({0: "Alive", 1: "Dead"}))
+    fit, gaps = (
+        f"{FIT} --duration days --id id --censored Alive",
+        table["gone"].mask(table.index == 5),
+    )
+    assert "is empty in row 7" in error(f"{fit} --cause gone", table.assign(gone=gaps))
+    run(f"{fit} --event gone", table)
+    renamed = table.replace("Alive", "Ongoing")
+    assert "in training an event was 'Dead'" in error(f"{PREDICT} --tenure days", renamed)
+    assert run(f"{PREDICT} --tenure days --censored Ongoing")["risk_90"].count() > 100
+
+
+def test_an_end_may_be_the_last_contact(rows, risks, error):
+    clinical = rows.assign(dead=rows["end"].notna(), end=rows["end"].fillna(CUTOFF))
+    assert "name the --event column" in error(f"{FIT} {DATES}", clinical)
+    run(f"{FIT} {DATES} --event dead")
+    assert "--last-contact" in error(f"{PREDICT} --as-of 2025-06-01")
+    pd.testing.assert_frame_equal(pd.read_csv("out.csv", dtype={"id": str}), risks)
+    pd.testing.assert_frame_equal(run(f"{PREDICT} --as-of 2025-06-01 --last-contact"), risks)
+
+
+def test_ids_keep_their_digits_and_far_years_are_no_end(rows, risks):
+    ends = rows["end"].dt.strftime("%d%b%Y").fillna("31DEC9999")
+    pd.testing.assert_frame_equal(run(AS_OF, rows.assign(end=ends)), risks)
+    for first, ids in {
+        "44000000000": 44e9 + np.arange(400),
+        "00000000-0000-0000-0000-000000000000": [
+            bytes([0] * 14) + i.to_bytes(2) for i in range(400)
+        ],
+    }.items():
+        column = pa.array(ids, pa.binary(16) if "-" in first else None)
+        pq.write_table(pa.Table.from_pandas(rows).set_column(0, "id", column), "rows.parquet")
+        assert run(AS_OF.replace("rows.csv", "rows.parquet"))["id"][0] == first

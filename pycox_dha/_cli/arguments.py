@@ -73,6 +73,11 @@ def _predict(parser: ArgumentParser) -> None:
     tenure = parser.add_mutually_exclusive_group().add_argument
     tenure("--as-of", "--cutoff", dest="cutoff", metavar="DATE", help="the day of the forecast")
     tenure("--tenure", metavar="COLUMN", help="the time already survived")
+    add(
+        "--last-contact",
+        action="store_true",
+        help="an --end with no event is the last contact, and that row's risks count from there",
+    )
     _roles(parser, "id", "start", "end", "event", "cause")
 
 
@@ -155,6 +160,8 @@ def _notation(parser: ArgumentParser) -> None:
 
 
 def _time(text: str) -> float:
+    if "," in text:
+        raise ArgumentTypeError(f"write {text} with spaces between times, and no commas")
     if not 0 <= float(text) < math.inf:
         raise ArgumentTypeError(f"{text} must be a finite time, of at least 0")
     return float(text)

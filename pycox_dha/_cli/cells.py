@@ -30,7 +30,7 @@ def spelling(level: object) -> str:
 
 def key(level: object) -> str:
     """Return a spelling on which "Yes" and "yes" agree, and so do 1, "1.0" and True."""
-    text = spelling(level)
+    text = re.sub(r"^(-?\d+),(\d\d?)$", r"\1.\2", spelling(level))
     return re.sub(r"^(-?\d+)[.,]0*$", r"\1", {"true": "1", "false": "0"}.get(text, text))
 
 

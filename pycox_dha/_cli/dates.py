@@ -19,7 +19,7 @@ _NAMED = rf"(?:\w+, )?(?:\d\d?\.?[- /]?{_MONTH}[-, /]*|{_MONTH} \d\d?(?:st|nd|rd
 ANY_DATE = rf"{_YEAR_FIRST}|{_NAMED}|\d\d?[-/.](?:\d\d?|{_MONTH})[-/.]\d\d"
 _OFFSET = r":\d\d(?:\.\d+)?\s?(?:[AP]M\s?)?(?:Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)$"
 _NO_OFFSET = r"(?:Z|UTC|GMT|[+-]00(?::?00)?)$"
-_NEVER = re.compile(r"(?:\d\d?[-/.]\d\d?[-/.])?[29]999\b")
+_NEVER = re.compile(r"(?:\d\d?[-/. ]?(?:\d\d?[-/.]|[A-Za-z]+[-/. ]?))?(?:[29]999|4712)\b")
 _MOST_KNOWN = 2**15
 
 

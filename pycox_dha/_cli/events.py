@@ -11,6 +11,7 @@ from pycox_dha._data.checks import listed
 
 _NO, _YES = ("0", "no", "n", "f"), ("1", "yes", "y", "t")  # `key` spells true and false as digits
 _MOST_CAUSES = 20
+_GAP = ". Fill it in, or give --censored '' if a gap means no event."
 
 
 def says_event(cells: Cells, censored: Sequence[str] | None, is_cause: bool) -> np.ndarray:
@@ -26,6 +27,13 @@ def says_event(cells: Cells, censored: Sequence[str] | None, is_cause: bool) -> 
     return flags
 
 
+def check_labels(cells: Cells, flags: np.ndarray, known: Sequence[str]) -> None:
+    """Refuse an event whose label is not among those `known` from training, if any are."""
+    if known:
+        problem = f", but in training an event was {listed(known)}. If it is none, see --censored."
+        cells.refuse(flags & (cause_codes(cells, known) == 0), problem)
+
+
 def event_codes(
     chunk: Chunk, roles: Roles, ended: np.ndarray | None
 ) -> tuple[np.ndarray, Sequence[str]]:
@@ -39,7 +47,7 @@ def event_codes(
         is_event = says_event(cells, roles.censored, is_cause=False)
         if "" not in (roles.censored or ()):
             gaps = cells.is_gap() & (True if ended is None else ended)
-            cells.refuse(gaps, ". Fill it in, or give --censored '' if a gap means no event.")
+            cells.refuse(gaps, _GAP)
         if ended is not None:
             cells.refuse(is_event & ~ended, ", but that row has no end.")
         if roles.censored is not None and len(found := _labels(cells, is_event)) > 1:
@@ -47,12 +55,17 @@ def event_codes(
                 f"Column {cells.name!r} has {listed(found)} as events. Add to --censored those "
                 "that are none. If they are competing risks, give the column as --cause."
             )
+        if roles.censored is not None and not roles.cause:
+            check_labels(cells, is_event, causes)
+            causes = causes or found
     if not roles.cause:
         return np.asarray(is_event, int), causes
     cells = chunk[roles.cause]
     named = says_event(cells, roles.censored, is_cause=True)
     if is_event is None:
         is_event = named
+        if roles.censored is not None and "" not in roles.censored:
+            cells.refuse(cells.is_gap(), _GAP)
         if roles.censored is None and named.all():
             raise ValueError(
                 f"Column {cells.name!r} holds {listed(_labels(cells, named))}. Name what means no "

@@ -106,6 +106,11 @@ def _from_dates(
         events[known], causes = event_codes(labels, roles, ~np.isnan(end[known]))
     if not events.any():
         raise ValueError(f"Column {roles.end!r} has no event up to the cut-off, {args.cutoff}.")
+    if events[kept].all() and not (roles.event or roles.cause) and roles.censored is None:
+        raise ValueError(
+            f"Column {roles.end!r} has a date in every row. If some are dates of last contact, "
+            "name the --event column. If every row had the event, give --censored ''."
+        )
     for reason, rows in left_out.items():
         if rows.any():
             warn(f"{rows.sum():,} rows {reason}, and are left out.", UserWarning)

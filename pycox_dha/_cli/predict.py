@@ -13,7 +13,7 @@ from pycox_dha._cli.reading import Chunk, TableFile
 from pycox_dha._cli.tenure import Tenure
 from pycox_dha._cli.writing import check_output, write_table
 from pycox_dha._curves.query import Query
-from pycox_dha._data.checks import check_level
+from pycox_dha._data.checks import check_level, warn
 
 
 def run(args: Namespace) -> None:
@@ -34,10 +34,10 @@ def run(args: Namespace) -> None:
     ]
     if roles.id in names:
         raise ValueError(f"The id column has the name of a risk, {roles.id!r}. Rename it.")
-    n_rows = n_active = 0
+    n_rows = n_active = n_late = 0
 
     def tables() -> Iterator[pa.Table]:
-        nonlocal n_rows, n_active
+        nonlocal n_rows, n_active, n_late
         for chunk in file.chunks([*saved.columns, *tenure.columns, *filter(None, [roles.id])]):
             after, active = tenure.of(chunk)
             risks = np.full((len(names), len(active)), np.nan)
@@ -45,14 +45,29 @@ def run(args: Namespace) -> None:
                 X = saved.covariates({name: chunk[name].take(active) for name in saved.columns})
                 query = saved.query(X, None if after is None else after[active])
                 risks[:, active] = _risks(query, horizons, level)
+                if after is not None:
+                    n_late += int(
+                        np.sum(after[active] + max(horizons) > query.source.times().max())
+                    )
             n_rows, n_active = n_rows + len(active), n_active + int(active.sum())
             columns = [pa.array(values, mask=~active) for values in risks]
             yield pa.table([_ids(chunk, roles.id, file), *columns], [roles.id or "row", *names])
+        if not n_active:
+            raise ValueError(
+                f"All {n_rows:,} rows have ended or are yet to start, so none has a risk. "
+                "If the end is the last contact of those with no event, add --last-contact."
+            )
 
     write_table(args.output, with_progress(tables(), file.n_rows))
     since = f"from {args.cutoff}" if args.cutoff else f"after each row's {args.tenure!r}"
     since = since if args.cutoff or args.tenure else "from time 0, as no --tenure is named"
     print(f"Risks of {n_active:,} rows are in {args.output}. Horizons count {since}.")
+    if n_late:
+        warn(
+            f"For {n_late:,} rows the tenure and the horizon together pass the training follow-up. "
+            "DHA extrapolates there, and a Cox model's risks are too low.",
+            UserWarning,
+        )
     if n_active < n_rows:
         print(f"{n_rows - n_active:,} rows have ended or are yet to start, and have no risk.")
 

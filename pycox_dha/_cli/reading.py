@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
@@ -144,9 +145,10 @@ class TableFile:
         names, row = [self._header[i] for i in positions], 1
         with self._parquet() as file:
             for batch in file.iter_batches(4096, columns=[*set(names)], use_threads=False):
-                columns = [batch[name] for name in names]
-                plain = [c.dictionary_decode() if hasattr(c, "dictionary") else c for c in columns]
-                yield plain, np.arange(row, row := row + len(batch))
+                yield (
+                    [_plain(batch[name]) for name in names],
+                    np.arange(row, row := row + len(batch)),
+                )
 
     def _read_head(self, head: bytes, args: Namespace, expected: set[str]) -> None:
         """Find the header and the marks, from the first lines alone."""
@@ -264,3 +266,11 @@ class TableFile:
 def _filled(column: pa.Array) -> np.ndarray:
     text = pc.utf8_trim_whitespace(column.cast(pa.string()).fill_null(""))
     return pc.not_equal(text, "").to_numpy(zero_copy_only=False)
+
+
+def _plain(column: pa.Array) -> pa.Array:
+    """Return a Parquet column without its dictionary, and UUIDs as their usual text."""
+    column = column.dictionary_decode() if hasattr(column, "dictionary") else column
+    if (stored := getattr(column, "storage", column)).type == pa.binary(16):
+        return pa.array([raw and str(UUID(bytes=raw)) for raw in stored.to_pylist()], pa.string())
+    return column

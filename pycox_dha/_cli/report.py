@@ -2,26 +2,33 @@
 
 from argparse import Namespace
 from dataclasses import replace
+from typing import Any
 
 from pycox_dha import evaluation, load
 from pycox_dha._cli.models import SavedModel
 from pycox_dha._cli.outcomes import read_cohort
 from pycox_dha._cli.reading import TableFile
 from pycox_dha._cli.writing import check_output
-from pycox_dha._data.checks import listed
+from pycox_dha._data.checks import listed, warn
 
 
 def run(args: Namespace) -> None:
     """Write the report."""
     check_output(args.output, args.data, args.model)
+    if args.output.suffix.lower() not in (".html", ".htm"):
+        raise ValueError(f"--output {args.output} must end in .html.")
     saved = SavedModel(args)
     roles, causes = saved.roles, saved.roles.causes
     if len(causes) > 1 and not roles.cause:
         roles = replace(roles, cause=roles.event, event=None)
     roles.check()
     file = TableFile(args.data, args, [*saved.columns, *roles.columns])
-    if not args.id and roles.id not in file:
-        roles = replace(roles, id=None)
+    for role in ("id", "weights", "frequency"):  # which another file may well lack
+        if (name := getattr(roles, role)) and not getattr(args, role) and name not in file:
+            unset: dict[str, Any] = {role: None}
+            roles = replace(roles, **unset)
+            if role != "id":
+                warn(f"Column {name!r} is missing, so every row counts the same.", UserWarning)
     cohort = read_cohort(file, roles, args, saved.columns)
     if len(cohort.roles.causes) > max(len(causes), 1):
         raise ValueError(f"The model has one cause, but the file {listed(cohort.roles.causes)}.")

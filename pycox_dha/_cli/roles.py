@@ -18,7 +18,7 @@ class Roles:
     censored
         The labels in `event` or `cause` that mean no event. None stands for the usual ones.
     causes
-        The label of each cause, in the order of the model's codes.
+        The label of each cause, in the order of the model's codes, or that of the one event.
     """
 
     duration: str | None = None
@@ -45,6 +45,8 @@ class Roles:
             raise ValueError(f"The model counts time in {self.unit}. Leave out --unit.")
         is_other = any(form & set(given) and not form & set(self._named()) for form in _FORMS)
         forgotten: dict[str, Any] = dict.fromkeys(_OUTCOME if is_other else ())
+        if len(self.causes) == 1 and (is_other or {"event", "censored"} & set(given)):
+            forgotten["causes"] = ()
         return replace(self, **forgotten | given)
 
     def check(self) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from pycox_dha._cli.arguments import DAYS_IN
 from pycox_dha._cli.dates import Calendar, is_dateless
-from pycox_dha._cli.events import cause_codes, says_event
+from pycox_dha._cli.events import cause_codes, check_labels, says_event
 from pycox_dha._cli.reading import Chunk, TableFile
 from pycox_dha._cli.roles import Roles
 from pycox_dha._data.checks import warn
@@ -58,6 +58,9 @@ class Tenure:
         found = {s: name for s, name in named.items() if name in file or vars(args).get(s)}
         if roles.end and "end" not in found:
             warn(f"Column {roles.end!r} is missing, so no row has a date of ending.", UserWarning)
+        self._last_contact: bool = args.last_contact
+        if self._last_contact and not {"event", "cause"} & set(found):
+            raise ValueError("--last-contact needs --event or --cause, to tell who has had none.")
         kept: dict[str, Any] = {sign: found.get(sign) for sign in _SIGNS}
         self._roles = replace(roles, **kept)
         origin = roles.start if self._as_of else self._column
@@ -69,18 +72,22 @@ class Tenure:
         roles, ended = self._roles, np.zeros(len(next(iter(chunk.values())).rows), bool)
         if roles.event:
             ended |= says_event(chunk[roles.event], roles.censored, is_cause=False)
+            if not roles.cause and roles.censored is not None and len(roles.causes) == 1:
+                check_labels(chunk[roles.event], ended, roles.causes)
         elif roles.upper:
             ended |= np.isfinite(chunk[roles.upper].numbers(infinite=True))
         elif roles.cause and roles.start:  # Beside dates, an active row may have any other label.
             ended |= cause_codes(chunk[roles.cause], roles.causes) > 0
         elif roles.cause:
             ended |= says_event(chunk[roles.cause], roles.censored, is_cause=True)
+            check_labels(chunk[roles.cause], ended, roles.causes)
         if self._as_of:
             start, end = start_and_end(chunk, roles, self._calendar)
             today = self._calendar.day_or_column("--as-of", self._as_of, chunk)
-            ended = np.where(np.isnan(end), ended, end <= today)
-            return (today - start) / days_in_unit(roles), ~ended & (start <= today)
-        if roles.end:
+            is_alive = self._last_contact & ~ended
+            ended = np.where(np.isnan(end), ended, (end <= today) & ~is_alive)
+            return (np.fmin(today, end) - start) / days_in_unit(roles), ~ended & (start <= today)
+        if roles.end and not self._last_contact:
             ended |= ~is_dateless(chunk[roles.end])
         if not self._column:
             return None, ~ended

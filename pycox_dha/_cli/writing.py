@@ -53,6 +53,9 @@ def _fields(column: pa.Array) -> pa.Array:
     """Return text that is quoted where it must be, and that no spreadsheet runs as a formula."""
     text = column.cast(pa.string()).fill_null("")
     if pa.types.is_floating(column.type):
+        if (pc.max(pc.abs(column)).as_py() or 0) > 1:  # ids, which must not become 4.4e+10
+            digits = column.cast(pa.int64(), safe=False).cast(pa.string())
+            return pc.if_else(pc.equal(pc.floor(column), column).fill_null(False), digits, text)
         return text
     runs = pc.and_not(*(pc.match_substring_regex(text, kind) for kind in (_FORMULA, _NUMBER)))
     text = pc.if_else(runs, pc.binary_join_element_wise("'", text, ""), text)
