@@ -17,7 +17,9 @@ from pycox_dha._data.checks import as_counts, refuse_rows
 from pycox_dha._data.outcome import Outcome, require_events
 
 _MOST_REPEATS = 2**18
+_MOST_COLUMNS = 1024  # of a table, among which to look for the outcome
 _MOST_PAIRS = 2e8  # of rows to compare; among so many people a net cannot memorise one
+SAME_ORDER = 0.9  # the rank correlation from which a column is taken for a time
 _CROWDED = 1 / 3  # the share of filled cells from which identical records are to be expected
 
 
@@ -70,9 +72,20 @@ def arrange(
 
 
 def likely_subjects(covariates: Sequence[np.ndarray], outcome: Outcome) -> np.ndarray:
-    """Number the rows, shape (n,), so that what `arrange` takes as one person shares a number."""
+    """Number the rows, shape (n,), so that what `arrange` takes as one person shares a number.
+
+    Columns that restate the outcome say nothing of who a row is, and are passed over.
+    """
+    covariates = [_without_outcome(array, outcome) for array in covariates]
     _, arranged, became = _arranged(covariates, outcome, True)
     return pd.factorize(became if arranged.subjects is None else arranged.subjects[became])[0]
+
+
+def rank_correlation(x: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Return the size of Spearman's correlation of `x`, shape (n,) or (n, k), with `other`."""
+    a, b = (pd.DataFrame(v).rank().to_numpy() - (len(v) + 1) / 2 for v in (x, other))
+    sizes = np.linalg.norm(a, axis=0) * np.linalg.norm(b)
+    return np.reshape(np.abs(b.T @ a) / sizes.clip(1e-300), x.shape[1:])
 
 
 def assign_folds(outcome: Outcome, n_folds: int, seed: int) -> np.ndarray:
@@ -105,6 +118,19 @@ def fingerprints(covariates: Sequence[np.ndarray]) -> np.ndarray:
             # Unlike a matrix product, vecdot rounds every row alike.
             keys[start : start + size] += np.vecdot(block.reshape(len(block), -1), direction)
     return keys
+
+
+def _goes_with(x: np.ndarray, *others: np.ndarray | None) -> np.ndarray:
+    """Return each column's strongest rank correlation with one of `others`, in some of the rows."""
+    rows = np.random.default_rng(0).permutation(len(x))[:1000]
+    return np.max([rank_correlation(x[rows], v[rows]) for v in others if v is not None], axis=0)
+
+
+def _without_outcome(x: np.ndarray, outcome: Outcome) -> np.ndarray:
+    if x.ndim != 2 or x.shape[1] > _MOST_COLUMNS:
+        return x
+    restates = _goes_with(x, outcome.exits, outcome.entry, outcome.events) > SAME_ORDER
+    return x * ~restates if restates.any() else x
 
 
 def _arranged(
@@ -182,14 +208,15 @@ def _joined(
 ) -> np.ndarray | None:
     """Number the subjects of copies that differ in some columns, as a join leaves them, if any.
 
-    They show in a column whose values repeat, each with one outcome only.
+    They show in a column whose values repeat, each with one outcome only. So do those of a column
+    that is made from the duration, such as total charges, which unlike a name go with it.
     """
     probe = np.arange(len(order))[max(len(order) // 3 - 1000, 0) :][:2000]
     times = pd.factorize(outcome.take(probe).exits + outcome.take(probe).entry_or_zero * np.pi)[0]
     if times.max() >= 0.9 * len(probe):
         return None
 
-    def columns(rows: np.ndarray | slice) -> np.ndarray:
+    def columns(rows: np.ndarray) -> np.ndarray:
         return np.hstack([a.reshape(len(a), -1)[rows, :64] for a in covariates], dtype=float)
 
     def distinct(values: np.ndarray) -> np.ndarray:
@@ -200,7 +227,9 @@ def _joined(
     names = (values >= 0.9 * cells) & (cells <= 0.9 * len(probe)) & (values >= 8)
     if not names.any():
         return None
-    return _copies(columns(slice(None))[order, (values * names).argmax()], outcome)[0]
+    x = columns(order)
+    names &= _goes_with(x, outcome.exits, outcome.entry) < 0.5
+    return _copies(x[:, (values * names).argmax()], outcome)[0] if names.any() else None
 
 
 def _hash(keys: np.ndarray, outcome: Outcome) -> np.ndarray:

@@ -19,7 +19,8 @@ _LEAST_LOG = -300.0
 _LEAST_EXITS = 10  # from which to look for their predictors
 _STRAYS = 0.01  # of the usual rate of lasting to a horizon, below which rows are said not to last
 _SLIM_CHANCE = 0.1
-_SHORTFALL, _SHORTFALL_OF_TAIL = 0.005, 0.03  # of all rows, with nobody to stand for them
+_SHORTFALL = 0.005  # of all rows, with nobody to stand for them
+_MISSED = 8  # rows that a smooth decline would have let last, and an edge does not
 _ENTRY_TAILS = 0.025  # of each column, over which the model of entry is held level
 
 
@@ -104,7 +105,8 @@ class Censoring:
         Line the rows up by their chance of lasting so long. The first few are doubtful if next to
         none of them did, and most had a chance under 10%. That does no harm if their events come
         first. They are left out if their follow-up ends with 10 rows, and 0.5% of all, event-free.
-        If the next rows' chances are slim too, they are a tail with no edge, and it takes 3%.
+        It also takes an edge: even at twice the next rows' hazard of censoring, 8 would have
+        lasted. In the tail of a smooth decline, the next rows seldom last either.
         """
         kept = np.ones(len(outcome), bool) if self.ends is None else self.ends >= time
         mass = outcome.weights_or_one * kept * (outcome.entry_or_zero < time)
@@ -126,13 +128,15 @@ class Censoring:
         rows = np.flatnonzero(doubtful * mass)
         if np.median(logs[rows]) > np.log(_SLIM_CHANCE):
             return kept
-        sets, ones = RiskSets(outcome.take(rows)), np.ones(len(rows))
-        steps = (sets.times <= time) & (sets.at_risk(ones) >= 5)
-        left = np.prod(1 - sets.events(mass[rows])[steps] / sets.at_risk(mass[rows])[steps])
-        next_up = np.quantile(logs[mass > 0], min(1.5 * len(rows) / np.count_nonzero(mass), 1))
-        least = _SHORTFALL if next_up > np.log(_SLIM_CHANCE) else _SHORTFALL_OF_TAIL
-        is_short = left * len(rows) >= 10 and left * mass[rows].sum() > least * mass.sum()
-        return kept & ~doubtful if is_short else kept
+        left = _product_limit(outcome, rows, outcome.events > 0, time)
+        if left * len(rows) < 10 or left * mass[rows].sum() < _SHORTFALL * mass.sum():
+            return kept
+        others = np.flatnonzero(~doubtful * mass)
+        size = min(max(len(rows) // 2, 20), len(others))
+        nearest = others[logs[others] <= np.sort(logs[others])[size - 1]]
+        chance = _product_limit(outcome, nearest, (outcome.events == 0) & (lasted == 0), time)
+        is_edge = left * len(rows) * chance**2 > _MISSED + 5 * np.count_nonzero(lasted[rows])
+        return kept & ~doubtful if is_edge else kept
 
     def _before(self, logs: np.ndarray, time: float) -> np.ndarray:
         position = float(self.clock.position(time))
@@ -207,6 +211,14 @@ def _lost(outcome: Outcome) -> np.ndarray:
     times = outcome.durations
     is_seen = (times > outcome.entry_or_zero) | (outcome.entry_or_zero == 0)
     return (outcome.events == 0) & (times < times.max()) & is_seen & (outcome.weights_or_one > 0)
+
+
+def _product_limit(outcome: Outcome, rows: np.ndarray, exits: np.ndarray, time: float) -> float:
+    """Return the chance among `rows` of no flagged exit by `time`, while five of them are left."""
+    part = replace(outcome, events=exits * 1).take(rows)
+    sets, weights = RiskSets(part), part.weights_or_one
+    steps = (sets.times <= time) & (sets.at_risk(np.ones(len(rows))) >= 5)
+    return float(np.prod(1 - sets.events(weights)[steps] / sets.at_risk(weights)[steps]))
 
 
 def _most_weight(n_rows: int) -> float:

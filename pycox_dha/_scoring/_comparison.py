@@ -11,18 +11,27 @@ from numpy.typing import ArrayLike
 from sklearn.utils.parallel import Parallel, delayed
 from tqdm import tqdm
 
-from pycox_dha._data.checks import as_pandas, check_count, listed
+from pycox_dha._data.checks import as_pandas, check_count, listed, warn
 from pycox_dha._data.outcome import Outcome, as_outcome
 from pycox_dha._data.table import refuse_outcome_columns
 from pycox_dha._scoring._calibration import quantile_groups
-from pycox_dha._scoring._fitting import boosted_risk, check_model, fit_model
+from pycox_dha._scoring._columns import holds_dates
+from pycox_dha._scoring._fitting import (
+    boosted_risk,
+    check_model,
+    columns_named,
+    fit_model,
+    may_read_dates,
+)
 from pycox_dha._scoring._folds import Folds, Split, make_splits
 from pycox_dha._scoring._forecast import Forecast, Key, Samples
-from pycox_dha._scoring._hosts import Model, Rows, count_rows, take_rows
+from pycox_dha._scoring._hosts import Encoded, Model, Rows, count_rows, take_rows
 from pycox_dha._scoring._plan import Plan, make_plan
 from pycox_dha._scoring._predictions import Predictions
 from pycox_dha._scoring._results import Record, as_table
 from pycox_dha._scoring._validation import CensoringChoice, Validation
+
+_LEAST_EXITS = 20  # of each kind, among fewer of which a column can look like a leak by chance
 
 
 def compare(
@@ -60,7 +69,8 @@ def compare(
         Under competing risks a model of one event, such as a Cox model, is fitted for each cause,
         and the hazards are combined into incidences.
     X : n rows
-        Raw covariates: a pandas, polars or pyarrow table, or an array.
+        Raw covariates: a pandas, polars or pyarrow table, or an array. Dates serve the censoring
+        weights alone, unless a pipeline, a formula or an estimator of your own reads them.
     y : n rows
         The outcome, as in `score`.
     times, grid, metrics
@@ -159,13 +169,20 @@ class _Comparison(NamedTuple):
     validation: Validation
     plan: Plan
     seed: int | None
+    dates: list[Hashable]
+
+    def undated(self, X: Rows) -> Rows:
+        return as_pandas(X).drop(columns=self.dates) if self.dates else X
 
     def fit(self, fold: int, name: Hashable) -> Model:
         train = self.splits[fold][0]
         groups = None if self.outcome.subjects is None else self.outcome.subjects[train]
         X, outcome = take_rows(self.X, train), self.outcome.take(train)
         with _noted(f"fitting model {name!r}", fold):
-            return fit_model(self.models[name], X, outcome, groups, self.seed)
+            if may_read_dates(model := self.models[name]):
+                return fit_model(model, X, outcome, groups, self.seed)
+            fitted = fit_model(model, self.undated(X), outcome, groups, self.seed)
+            return Encoded(self.undated, fitted)
 
     def held_out(self, fold: int) -> tuple[Rows, Validation]:
         test = np.sort(self.splits[fold][1])
@@ -211,9 +228,14 @@ def _prepare(
     if not isinstance(models, Mapping) or not models:
         raise TypeError("models must be a dict of names and models, such as {'Cox': fitter}.")
     count_rows(X)
-    rows = Validation(X, y, times=times, **options)
+    table, dates, named = as_pandas(X), [], None
+    if isinstance(table, pd.DataFrame):
+        dates = [name for name, column in table.items() if holds_dates(column)]
+        rest = [name for name in table.columns if name not in dates]
+        named = {name for each in models.values() for name in columns_named(each, table) or rest}
+    rows = Validation(X, y, times=times, named=named, **options)
     outcome = as_outcome(y, n_causes=None, groups=options["groups"], intervals=True)
-    if isinstance(table := as_pandas(X), pd.DataFrame):
+    if isinstance(table, pd.DataFrame):
         refuse_outcome_columns(table, outcome)
     splits = make_splits(X, outcome, outcome.subjects, cv, n_repeats, seed)
     scored = [np.isin(rows.rows, test) for _, test in splits]
@@ -223,7 +245,22 @@ def _prepare(
     plan = make_plan(rows.outcome, parts, metrics, times, grid, rows.n_causes, rows.likelihood_only)
     for name, model in models.items():
         check_model(name, model, plan, outcome)
-    return _Comparison(models, X, outcome, splits, rows, plan, seed)
+    _warn_of_leaks(rows, named)
+    return _Comparison(models, X, outcome, splits, rows, plan, seed, dates)
+
+
+def _warn_of_leaks(rows: Validation, named: set[Hashable] | None) -> None:
+    outcome = rows.outcome
+    n_events = np.count_nonzero(outcome.events)
+    if rows.likelihood_only or min(n_events, len(outcome) - n_events) < _LEAST_EXITS:
+        return
+    if leaks := rows.predictors.leaks(named):
+        warn(
+            f"The models are given {listed(leaks)}, which say more of the outcome than anything "
+            "known at the start can, so the scores may be far too good. Drop from X any column "
+            "that was recorded after the start.",
+            UserWarning,
+        )
 
 
 def _run(
@@ -237,6 +274,8 @@ def _run(
     for horizon in study.plan.horizons:
         study.validation.weights_at(horizon)  # once, and not in each process
     note = study.validation.note if len(study.plan.horizons) else None
+    if note and study.dates and not all(map(may_read_dates, study.models.values())):
+        note += f". Kept from models that take no dates: {listed(study.dates)}"
     parts = Parallel(n_jobs, return_as="generator")(delayed(job)(study, *a) for a in arguments)
     progress = tqdm(parts, "Cross-validating", len(arguments), disable=not verbose, unit=unit)
     return as_table((record for part in progress for record in part), study.plan.n_causes, note)
@@ -265,8 +304,8 @@ def _score_risk_groups(
     fitted = {name: study.fit(fold, name) for name in study.models}
     if group_by is None:
         with _noted("boosting the risk groups", fold):
-            X_train, outcome = take_rows(study.X, train), study.outcome.take(train)
-            risk = boosted_risk(X_train, outcome, X, study.seed)[rows.rows]
+            X_train, outcome = study.undated(take_rows(study.X, train)), study.outcome.take(train)
+            risk = boosted_risk(X_train, outcome, study.undated(X), study.seed)[rows.rows]
     else:
         risks = study.forecast(fold, group_by, fitted[group_by], X, rows).risks
         risk = risks[:, len(study.plan.times) // 2].sum(axis=0)

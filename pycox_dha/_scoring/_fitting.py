@@ -15,6 +15,7 @@ from sklearn.utils.validation import check_is_fitted
 from pycox_dha._data.checks import as_pandas, select_columns
 from pycox_dha._data.outcome import Outcome
 from pycox_dha._data.table import TableEncoder
+from pycox_dha._scoring._baseline import expected_events
 from pycox_dha._scoring._by_cause import ByCause
 from pycox_dha._scoring._forecast import no_likelihood
 from pycox_dha._scoring._hosts import (
@@ -24,10 +25,11 @@ from pycox_dha._scoring._hosts import (
     Model,
     Rows,
     accepts,
+    columns_read,
+    columns_selected,
     comes_from,
 )
 from pycox_dha._scoring._plan import Plan
-from pycox_dha._scoring._predictors import expected_events
 
 
 def check_model(name: Hashable, model: Model, plan: Plan, outcome: Outcome) -> None:
@@ -91,6 +93,24 @@ def is_unfitted(model: Model) -> bool:
     except NotFittedError:
         return True
     return False
+
+
+def columns_named(model: Model, frame: pd.DataFrame) -> list[Hashable]:
+    """Return the columns to which a formula or a pipeline confines a fresh fit, if either does."""
+    if comes_from(model, "lifelines") and getattr(model, "formula", None):
+        return columns_read(model, frame)
+    if comes_from(model, "sklearn", "BaseSearchCV"):
+        return columns_named(model.estimator, frame)
+    return columns_selected(model, frame)
+
+
+def may_read_dates(model: Model) -> bool:
+    """Tell whether a model gets the raw rows in code of the user's own."""
+    if comes_from(model, "sklearn", "BaseSearchCV"):
+        return may_read_dates(model.estimator)
+    if comes_from(model, "lifelines"):
+        return bool(getattr(model, "formula", None))
+    return hasattr(model, "fit") and _takes_raw_rows(model) and not comes_from(model, "pycox_dha")
 
 
 def fit_model(

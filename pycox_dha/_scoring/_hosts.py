@@ -1,7 +1,7 @@
 """Recognise, unwrap and feed other packages' models without importing those packages."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -21,6 +21,7 @@ SKSURV_SCORERS = (
     "as_cumulative_dynamic_auc_scorer",
     "as_integrated_brier_score_scorer",
 )
+_LIFELINES_ROLES = ("duration", "event", "entry", "weights", "cluster")
 
 
 class Encoded(NamedTuple):
@@ -58,6 +59,45 @@ def unwrap(model: Model, X: Rows) -> tuple[Model, Rows]:
     if comes_from(model, "sksurv", *SKSURV_SCORERS):
         return unwrap(model.estimator_, X)
     return model, X
+
+
+def columns_read(model: Model, frame: pd.DataFrame) -> list[Hashable]:
+    """Return the columns of `frame` that a model reads, in its own order, or none if unknown."""
+    model = getattr(model, "best_estimator_", model)
+    if comes_from(model, "pycox_dha", "HarmonicCoxFitter"):
+        names = list(dict.fromkeys([*model._fit.design.columns, *model._fit.roles.strata]))
+    elif comes_from(model, "lifelines"):
+        terms = getattr(getattr(model, "regressors", None), "mappings", {}).values()
+        used = {name for term in terms for name in getattr(term, "required_variables", term)}
+        strata = getattr(model, "strata", None)
+        used.update(strata if isinstance(strata, list | tuple) else [strata])
+        roles = [getattr(model, f"{role}_col", None) for role in _LIFELINES_ROLES]
+        names = [column for column in frame.columns if column in used and column not in roles]
+    elif comes_from(model, "pycox_dha", "SurvivalEstimator"):
+        names = model.encoder_.columns_ if model.encoder_.named_ else []
+    elif comes_from(model, "sklearn", "Pipeline"):
+        names = columns_selected(model, frame)
+    else:
+        names = list(getattr(model, "feature_names_in_", []))
+    return names if set(names) <= set(frame.columns) else []
+
+
+def columns_selected(model: Model, frame: pd.DataFrame) -> list[Hashable]:
+    """Return the columns that a pipeline's leading `ColumnTransformer` keeps, if it has one."""
+    first: Model = model[0] if comes_from(model, "sklearn", "Pipeline") else None
+    if not comes_from(first, "sklearn", "ColumnTransformer"):
+        return []
+    kept = dict.fromkeys(frame.columns, first.remainder != "drop")
+    chosen: set[Hashable] = set()
+    for _, step, key in first.transformers:
+        key = key(frame) if callable(key) else key
+        ends = [key.start, key.stop] if isinstance(key, slice) else np.ravel(key)
+        by_name = any(isinstance(end, str) for end in ends)
+        labels = frame.columns.to_series()
+        names = np.ravel(labels.loc[key] if by_name else labels.iloc[key]).tolist()
+        kept |= dict.fromkeys(names, False)
+        chosen.update(names * (step != "drop"))
+    return [name for name in frame.columns if kept[name] or name in chosen]
 
 
 def count_rows(X: Rows) -> int:

@@ -34,6 +34,13 @@ def reach(sample: Sample, level: float) -> float:
     return float(stdtrit(sample.support - 1, (1 + level) / 2)) if enough else np.nan
 
 
+def limits(value: float, distance: float, scale: Scale) -> tuple[float, float]:
+    """Return the points at a `distance` on both sides of `value`, bent to stay within `scale`."""
+    move = _MOVES[scale if distance else "identity"]
+    with np.errstate(all="ignore"):
+        return move(np.float64(value), -distance), move(np.float64(value), distance)
+
+
 def interval(
     sample: Sample, estimate: Estimate, level: float, scale: Scale = "identity"
 ) -> tuple[float, float]:
@@ -42,8 +49,7 @@ def interval(
     distance = reach(sample, level) * error
     if not distance > 1e-12:
         return np.nan, np.nan
-    with np.errstate(all="ignore"):
-        lower, upper = (_MOVES[scale](np.float64(value), by) for by in (-distance, distance))
+    lower, upper = limits(value, distance, scale)
     if estimate.n_distances:
         # Noise in any direction adds to a distance, so ruling out 0 takes Scheffé's bound.
         is_noise = value < error * np.sqrt(chdtri(estimate.n_distances, 1 - level))

@@ -94,6 +94,8 @@ class Predictions:
 
     Attributes
     ----------
+    whole
+        The model as it was given.
     model
         The innermost model, or None for ready-made predictions.
     X
@@ -107,6 +109,7 @@ class Predictions:
     def __init__(
         self, model: Model, X: Rows, y: object = None, times: np.ndarray | None = None
     ) -> None:
+        self.whole = model
         self.model: Model = None
         self.X: Rows = None
         self.after: np.ndarray | None = None
@@ -228,7 +231,7 @@ def check_causes(predicted: int, observed: int) -> None:
     if predicted > 1 and observed == 1:
         raise ValueError(
             f"The predictions have {predicted} causes, but the events are only 0 and 1. Code each "
-            "event by its cause. An array of incidences has no slot for survival."
+            "event by its cause, as a number. An array of incidences has no slot for survival."
         )
 
 

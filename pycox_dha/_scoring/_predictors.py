@@ -1,29 +1,48 @@
-"""Which columns of any `X` predict leaving or joining a study, and which give its outcome away."""
+"""Which columns of any `X` predict leaving or joining a study, and may be trusted to."""
 
-from collections.abc import Hashable, Iterator
+import warnings
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import issparse
 from scipy.special import ndtri
-from scipy.stats import rankdata
 
-from pycox_dha._data.checks import NUMBER_KINDS, as_numbers, as_pandas
+from pycox_dha._data.checks import listed, warn
 from pycox_dha._data.outcome import Outcome
-from pycox_dha._maths.risk_sets import RiskSets
+from pycox_dha._data.subjects import SAME_ORDER, rank_correlation
+from pycox_dha._scoring._baseline import (
+    adding_up_to,
+    behind,
+    ends_follow_up,
+    expected_events,
+    leaks,
+)
+from pycox_dha._scoring._columns import MOST_VALUES, features, raw_columns, read, standard
 from pycox_dha._scoring._hosts import Rows
+from pycox_dha._scoring._predictions import Predictions
 
 _FALSE_ALARMS = 0.01  # the chance that a table of noise is taken to predict anything
 _MOST_COLUMNS = 32  # that a censoring model gets
-_MOST_VALUES = 256  # taken from an image, a sequence or a sparse row
-_MOST_LEVELS, _LEAST_LEVEL_ROWS = 50, 10
-_PROBED_ROWS = 5000  # in which to look for a leak
-_SAME_ORDER = 0.9  # the rank correlation from which a column is taken for a time
-_IMPOSSIBLE = 10  # expected exits, of which a value known at entry would not see none
+_PROBED_ROWS = 5000  # in which to judge a column
+_MATTERS = 0.03  # the product of a column's log hazard ratios, for events and for censoring
+
+
+class _Probed(NamedTuple):
+    """A column in the probed rows: what `read` and `features` make of it."""
+
+    name: Hashable
+    values: np.ndarray
+    are_levels: bool
+    features: list[np.ndarray]
 
 
 class Predictors:
-    """The columns of `X`, for the rows of an outcome, less those that give that outcome away.
+    """The columns of `X` that were known at the start, for the rows of an outcome.
+
+    They are those that a model reads or the user names, unless they plainly give the outcome away,
+    and those that end the follow-up as a date of enrolment does.
 
     Parameters
     ----------
@@ -31,14 +50,38 @@ class Predictors:
         Any covariates, or None. Dates are read as numbers. Text with no common level is not read.
     rows : shape (n,)
         The positions in `X` of the rows of `outcome`.
-    after : shape (n,), optional
+    after : shape (n,), or None
         The time already survived, which is one more column.
+    named
+        The columns that are said to be known at the start. None stands for all.
+    sources
+        Predictions for all rows of `X`, whose columns count as `named`.
+    only
+        Whether to use just the `named` columns.
+
+    Attributes
+    ----------
+    left_out
+        The columns that predicted some process, but were not trusted, as the keys.
     """
 
     def __init__(
-        self, X: Rows, rows: np.ndarray, outcome: Outcome, after: np.ndarray | None = None
+        self,
+        X: Rows,
+        rows: np.ndarray,
+        outcome: Outcome,
+        after: np.ndarray | None,
+        named: Collection[Hashable] | None,
+        sources: Sequence[Predictions] = (),
+        only: bool = False,
     ) -> None:
-        self._X, self._rows, self._outcome, self._after = X, rows, outcome, after
+        self._X, self._rows, self._after = X, rows, after
+        self._named, self._sources, self._only = named, sources, only
+        self._probe = np.sort(np.random.default_rng(0).permutation(len(rows))[:_PROBED_ROWS])
+        self._outcome = outcome.take(self._probe)
+        self._parsed: dict[int, tuple[np.ndarray, bool]] = {}
+        self._leaking: dict[int, bool] = {}
+        self.left_out: dict[Hashable, None] = {}
 
     def of(self, process: Outcome, units: np.ndarray) -> dict[Hashable, np.ndarray]:
         """Return the features, each (n, k), of the columns that predict the events of `process`.
@@ -57,8 +100,8 @@ class Predictors:
             return abs(scores.sum()) / np.sqrt(max(scores @ scores, x**2 @ variances, 1e-300))
 
         tests = {
-            i: [strength(x) for z in map(_standard, features) for x in (z, np.abs(z))]
-            for i, (_, features) in enumerate(self._columns())
+            i: [strength(x) for z in map(standard, features(*column)) for x in (z, np.abs(z))]
+            for i, _, column in self._columns()
         }
         n_tests = max(sum(map(len, tests.values())), 1)
         best = {i: max(values, default=0) for i, values in tests.items()}
@@ -66,143 +109,146 @@ class Predictors:
         if max(best.values(), default=0) < needed:
             return {}
         ranked = sorted((i for i in best if best[i] > useful), key=best.__getitem__, reverse=True)
-        found = self._safe(set(ranked[: 2 * _MOST_COLUMNS]))
-        kept = [i for i in ranked if i in found][:_MOST_COLUMNS]
-        if not kept or best[kept[0]] < needed:
+        ranked = ranked[: 2 * _MOST_COLUMNS]
+        trusted = self._trusted(ranked)
+        others = [i for i in ranked if i not in trusted and best[i] > needed]
+        self._leave_out(others, trusted, process)
+        if not trusted or best[trusted[0]] < needed:
             return {}
-        return {found[i][0]: np.column_stack(found[i][1]) for i in sorted(kept)}
+        chosen = self._columns(trusted[:_MOST_COLUMNS])
+        return {name: np.column_stack(features(*column)) for _, name, column in chosen}
 
-    def leaks(self) -> list[Hashable]:
-        """Name every column that gives the outcome away."""
-        names = [name for name, _ in self._columns()]
-        safe = self._safe(set(range(len(names))))
-        return [name for i, name in enumerate(names) if i not in safe]
+    def leaks(self, read: Collection[Hashable] | None = None) -> list[Hashable]:
+        """Name the columns that plainly give the outcome away, to a model that is to `read` them.
 
-    def _safe(self, wanted: set[int]) -> dict[int, tuple[Hashable, list[np.ndarray]]]:
-        """Return the name and features of the `wanted` columns that do not leak, by position."""
-        probe = np.random.default_rng(0).permutation(len(self._outcome))[:_PROBED_ROWS]
-        outcome = self._outcome.take(probe)
-        is_event = outcome.events > 0
-        exits = Outcome(outcome.durations, ~is_event, outcome.entry)
-        expected = expected_events(outcome), expected_events(exits)
-        found: dict[int, tuple[Hashable, list[np.ndarray]]] = {}
-        numbers: dict[int, np.ndarray] = {}
-        for i, (name, features) in enumerate(self._columns()):
-            if i in wanted and any(_leaks(x[probe], outcome, *expected) for x in features):
-                continue
-            if i in wanted:
-                found[i] = name, features
-            if features and (i in wanted or len(numbers) < _MOST_VALUES):
-                numbers[i] = features[0][probe][is_event]
-        for i in _adding_up_to(outcome.durations[is_event], numbers):
-            found.pop(i, None)
+        Such a model may know the time of entry. None stands for all columns.
+        """
+        among = [i for i, c in self._probed.items() if i >= 0 and (read is None or c.name in read)]
+        among = [i for i in among if not self._is_entry(i)]
+        sums = self._adding_up([i for i in among if not self._leaks(i)])
+        return [self._probed[i].name for i in among if self._leaks(i) or i in sums]
+
+    def _trusted(self, columns: list[int]) -> list[int]:
+        """Return those of `columns` that were known at the start, in their order."""
+        columns = [i for i in columns if not self._leaks(i)]
+        columns = [i for i in columns if i in self._vouched or self._is_enrolment(i)]
+        sums = self._adding_up(columns)
+        return [i for i in columns if i not in sums or self._is_enrolment(i)]
+
+    def _leave_out(self, columns: list[int], trusted: list[int], process: Outcome) -> None:
+        """Record `columns`, and warn of those that may be known at the start and would matter."""
+        columns = [i for i in columns if self._probed[i].name not in self.left_out]
+        self.left_out |= dict.fromkeys(self._probed[i].name for i in columns)
+        if not (columns := [i for i in columns if not self._leaks(i)]):
+            return
+        sums = self._adding_up([i for i in self._probed if not self._leaks(i)])
+        both = self._outcome, process.take(self._probe)
+        unclear = [
+            self._probed[i].name
+            for i in columns
+            if i not in sums and np.prod([self._effect(i, trusted, o) for o in both]) > _MATTERS
+        ]
+        if unclear:
+            names = [self._probed[i].name for i in trusted if i >= 0]
+            warn(
+                f"The censoring weights leave out {listed(unclear)}, which predict both censoring "
+                "and events, since no model is seen to read them and they may have been recorded "
+                "after the start. Drop those that were from X. To use any that was known at the "
+                f"start, add it to `censoring={names!r}`.",
+                UserWarning,
+            )
+
+    @cached_property
+    def _vouched(self) -> set[int]:
+        """The columns that the user says were known at the start, by name or by using them."""
+        named = {i for i, c in self._probed.items() if self._named is None or c.name in self._named}
+        found, outcome = named | {-1}, self._outcome
+        parts = [(i, standard(x)) for i, c in self._probed.items() for x in c.features]
+        if not self._sources or not (parts := parts[: 4 * MOST_VALUES]):
+            return found
+        x = np.column_stack([shape for _, z in parts for shape in (z, z**2)])
+        for source in self._sources:
+            breaks = None if source.table is None else source.table.breaks
+            time = np.median(outcome.durations[outcome.events > 0], keepdims=True)
+            time = time if breaks is None else time.clip(breaks[min(1, len(breaks) - 1)])
+            with warnings.catch_warnings(action="ignore"):  # Scoring gives them.
+                free = source.take(self._rows[self._probe]).at(time)[:, 0].astype(float)
+            found |= {parts[j // 2][0] for risk in 1 - free for j in behind(risk, x, outcome)}
         return found
 
-    def _columns(self) -> Iterator[tuple[Hashable, list[np.ndarray]]]:
-        for name, column in _raw_columns(self._X):
-            yield (
-                name,
-                _features(column.iloc[self._rows] if len(column) > len(self._rows) else column),
-            )
-        if self._after is not None:
-            yield "conditional_after", _features(pd.Series(self._after))
-
-
-def _raw_columns(X: Rows) -> Iterator[tuple[Hashable, pd.Series]]:
-    if isinstance(X, tuple):
-        for i, part in enumerate(X):
-            yield from (((i, name), column) for name, column in _raw_columns(part))
-    elif issparse(X):
-        X = X.tocsc()
-        for i in np.argsort(-np.diff(X.indptr), kind="stable")[:_MOST_VALUES]:
-            yield int(i), pd.Series(X[:, [i]].toarray()[:, 0])
-    elif X is not None:
-        X = as_numbers(X, "X") if hasattr(X, "detach") else as_pandas(X)
-        if np.ndim(X) > 2:  # Neighbouring values of an image or a sequence are added up.
-            flat = np.reshape(X, (len(X), -1))
-            firsts = np.arange(0, flat.shape[1], -(-flat.shape[1] // _MOST_VALUES))
-            X = np.add.reduceat(flat, firsts, axis=1, dtype=np.float32)
-        yield from pd.DataFrame(X).items()
-
-
-def _features(column: pd.Series) -> list[np.ndarray]:
-    """Return a number and a flag for its gaps, or a flag for each common level, if they vary."""
-    kind = pd.api.types.infer_dtype(column)
-    if kind in ("date", "datetime", "datetime64"):
-        column = pd.to_datetime(column, utc=True, errors="coerce") - pd.Timestamp(0, tz="UTC")
-    if column.dtype.kind == "m":
-        column, kind = column / pd.Timedelta(days=1), "floating"
-    if kind in NUMBER_KINDS:
-        values = as_numbers(column, "X").astype(float)
-        features, gaps = [values], ~np.isfinite(values)
-        if gaps.any():
-            features = [np.where(gaps, 0 if gaps.all() else np.median(values[~gaps]), values)]
-            features.append(gaps * 1.0)
-    else:
-        codes = pd.factorize(column.astype(str), sort=True)[0]
-        counts = np.bincount(codes)
-        common = np.argsort(-counts, kind="stable")[:_MOST_LEVELS]
-        features = [(codes == code) * 1.0 for code in common if counts[code] >= _LEAST_LEVEL_ROWS]
-    return [x for x in features if x.min() < x.max()]
-
-
-def _standard(x: np.ndarray) -> np.ndarray:
-    """Centre and scale by the bulk of the values, so that a wild one hides nothing."""
-    low, high = np.quantile(x[:: 1 + len(x) // _PROBED_ROWS], [0.02, 0.98])
-    x = x.clip(low, high) if low < high else x
-    return (x - x.mean()) / np.ptp(x)
-
-
-def expected_events(outcome: Outcome) -> np.ndarray:
-    """Return each row's Nelson-Aalen hazard over its time at risk, shape (n,)."""
-    sets, weights = RiskSets(outcome), outcome.weights_or_one
-    return sets.while_at_risk(sets.events(weights) / sets.at_risk(weights).clip(1e-300))
-
-
-def _leaks(x: np.ndarray, outcome: Outcome, events: np.ndarray, censorings: np.ndarray) -> bool:
-    """Tell whether `x` says more of the outcome than anything that is known at the start can.
-
-    `events` and `censorings` are how many of each the cohort's hazards expect of each row.
-    """
-    is_event, times = outcome.events > 0, outcome.durations
-    if is_event.all() or not is_event.any():
+    def _is_enrolment(self, i: int) -> bool:
+        """Tell whether a column fixes when follow-up ends, and does not merely record it."""
+        (_, x, are_levels, _), outcome = self._probed[i], self._outcome
+        clocks, is_event = [outcome.durations], outcome.events > 0
+        if outcome.entry is not None:
+            clocks.append(outcome.durations - outcome.entry)
+        for times in clocks:
+            if np.any((x != 0) & (x != 1) & ~np.isnan(x)) and ends_follow_up(x, times, is_event):
+                return True
+            # A flag, or what grows with the follow-up as the time since enrolment does, may come
+            # from a later endpoint. It differs from one only in saying nothing of the events.
+            longest = pd.Series(times).groupby(x).transform("max").to_numpy()
+            orders = [-longest] if are_levels else [-x, x]
+            if any(ends_follow_up(order, times, is_event) for order in orders):
+                return not self._effect(i, self._vouched - {i}, outcome, 2)
         return False
-    # A year of enrolment fixes the times of censoring, but nothing fixes those of events.
-    if _correlation(x[is_event], times[is_event]) > _SAME_ORDER:
-        return True
-    if outcome.entry is not None and _correlation(x, outcome.entry) > _SAME_ORDER:
-        return True
-    if x[is_event].max() < x[~is_event].min() or x[is_event].min() > x[~is_event].max():
-        return True
-    # The time of another endpoint ends with the follow-up, and with some of the events.
-    shares = np.unique(times[is_event], return_counts=True)[1] / is_event.sum()
-    same = x == times
-    if same[~is_event].mean() > 0.5 and same[is_event].mean() > 0.01 + 5 * shares @ shares:
-        return True
-    values = np.unique(x, return_inverse=True)[1]
 
-    def rules_out(seen: np.ndarray, expected: np.ndarray) -> bool:
-        never = np.bincount(values, seen) == 0
-        return bool((np.bincount(values, expected)[never] > _IMPOSSIBLE).any())
+    def _effect(self, i: int, given: Collection[int], process: Outcome, least: float = 3) -> float:
+        """Return a column's log hazard ratio for a deviation, beyond the `given` columns.
 
-    # A status or a cause of death has a value that no event has, or a flag that only events have.
-    return rules_out(is_event, events) or (values.max() == 1 and rules_out(~is_event, censorings))
+        It is one Newton step from 0, and is 0 unless it has so many standard errors at `least`.
+        """
+        expected, events = expected_events(process), process.events > 0
+        root = np.sqrt(expected * process.weights_or_one)[:, None]
+        known = [standard(x) for j in given if j in self._probed for x in self._probed[j].features]
+        z = np.column_stack([np.ones(len(root)), *known, *map(np.square, known)])
+        x = np.column_stack([standard(x) for x in self._probed[i].features])
+        x -= z @ np.linalg.lstsq(z * root, x * root)[0]
+        weights = process.weights_or_one
+        scores, information = (weights * (events - expected)) @ x, (weights * expected) @ x**2
+        is_clear = scores**2 > least**2 * (weights**2 * expected) @ x**2 + 1e-12
+        return float(np.max(is_clear * abs(scores) * x.std(axis=0) / information.clip(1e-300)))
 
+    def _leaks(self, i: int) -> bool:
+        if i not in self._leaking:
+            found = self._probed[i].features
+            self._leaking[i] = any(leaks(x, self._outcome, *self._expected) for x in found)
+        return self._leaking[i] or self._is_entry(i)
 
-def _correlation(a: np.ndarray, b: np.ndarray) -> float:
-    if a.min() == a.max() or b.min() == b.max():
-        return 0.0
-    return abs(np.corrcoef(rankdata(a), rankdata(b))[0, 1])
+    def _is_entry(self, i: int) -> bool:
+        entry, found = self._outcome.entry, self._probed[i].features
+        return entry is not None and any(rank_correlation(x, entry) > SAME_ORDER for x in found)
 
+    def _adding_up(self, columns: list[int]) -> set[int]:
+        is_event, columns = self._outcome.events > 0, columns[:MOST_VALUES]
+        found = {i: x[is_event] for i in columns for x in self._probed[i].features[:1]}
+        return adding_up_to(self._outcome.durations[is_event], found)
 
-def _adding_up_to(times: np.ndarray, columns: dict[int, np.ndarray]) -> list[int]:
-    """Return the columns of which `times` is a linear function, such as a first and a last date."""
-    columns = {i: x for i, x in columns.items() if x.min() < x.max()}
-    if not columns or len(times) < 2 * len(columns) + 10 or not np.ptp(times):
-        return []
-    z = np.column_stack([*columns.values(), times])
-    z = (z - z.mean(axis=0)) / z.std(axis=0)
-    slopes = np.linalg.lstsq(z[:, :-1], z[:, -1])[0]
-    if np.var(z[:, -1] - z[:, :-1] @ slopes) > 0.02:
-        return []
-    return [i for i, slope in zip(columns, slopes, strict=True) if abs(slope) > 0.1]
+    @cached_property
+    def _expected(self) -> tuple[np.ndarray, np.ndarray]:
+        outcome = self._outcome
+        exits = Outcome(outcome.durations, outcome.events == 0, outcome.entry)
+        return expected_events(outcome), expected_events(exits)
+
+    @cached_property
+    def _probed(self) -> dict[int, _Probed]:
+        rows = self._probe
+        return {
+            i: _Probed(name, values[rows], levels, [x[rows] for x in features(values, levels)])
+            for i, name, (values, levels) in self._columns()
+        }
+
+    def _columns(
+        self, wanted: Collection[int] | None = None
+    ) -> Iterator[tuple[int, Hashable, tuple[np.ndarray, bool]]]:
+        """Yield positions, names and values. The time already survived is at -1."""
+        for i, (name, column) in enumerate(raw_columns(self._X)):
+            is_allowed = not self._only or name in (self._named or ())
+            if is_allowed and (wanted is None or i in wanted):
+                is_part = len(column) > len(self._rows)
+                values = self._parsed.get(i) or read(column.iloc[self._rows] if is_part else column)
+                if column.dtype.kind == "O":  # which is slow to read
+                    self._parsed[i] = values
+                yield i, name, values
+        if self._after is not None and (wanted is None or -1 in wanted):
+            yield -1, "conditional_after", (self._after, False)

@@ -66,9 +66,10 @@ def score(
         The name of the model that the others in a dict are compared with. The default is the first.
     censoring
         Where the weights come from. ``"auto"`` allows for the columns of `X` that predict
-        censoring, and is Kaplan-Meier if there are none. ``"km"`` is Kaplan-Meier. An array, shape
-        (n,), is each row's known end of follow-up. A model is of the time to censoring, and a copy
-        is fitted on these rows unless it is fitted already. The weights never depend on `model`.
+        censoring, among those that a model reads and any date of enrolment. With none it is
+        Kaplan-Meier, as is ``"km"``. A list of names gives the columns to choose among. An array,
+        shape (n,), is each row's known end of follow-up. A model is of the time to censoring, and
+        a copy is fitted on these rows unless it is fitted already.
     conditional_after : scalar or shape (n,), optional
         Scores the rows that are still followed then, given their survival so far. `times` count
         from there, and so does an array of predictions. `y` and a DataFrame count from the origin.

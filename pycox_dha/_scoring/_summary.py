@@ -7,6 +7,8 @@ import pandas as pd
 from scipy.special import stdtr, stdtrit
 
 from pycox_dha._data.checks import as_pandas, check_level, listed, select_columns
+from pycox_dha._scoring._intervals import limits
+from pycox_dha._scoring._metrics import METRICS
 
 _KEYS = ("risk_group", "metric", "cause", "time")
 
@@ -18,7 +20,8 @@ def summarize(
 
     Folds share training rows, so the variance of a mean over J folds is taken to be
     ``s**2 * (1 / J + n_test / n_train)``, with J - 1 degrees of freedom (the corrected repeated
-    k-fold t-test). Folds whose score is NaN are left out.
+    k-fold t-test). Folds whose score is NaN are left out. As in `score`, shares get their limits on
+    the logit scale.
 
     Parameters
     ----------
@@ -59,7 +62,8 @@ def summarize(
     table = folds["value"].agg(mean="mean", std="std", n_folds="count")
     spread = table["std"] * np.sqrt(1 / table["n_folds"] + overlap)
     reach = stdtrit(table["n_folds"] - 1, (1 + level) / 2) * spread
-    table["lower"], table["upper"] = table["mean"] - reach, table["mean"] + reach
+    metrics = table.reset_index().get("metric", [None] * len(table))
+    table[["lower", "upper"]] = list(map(_limits, metrics, table["mean"], reach))
 
     gap = folds["difference"].agg(["mean", "std", "count"])
     error = gap["std"] * np.sqrt(1 / gap["count"] + overlap)
@@ -69,3 +73,10 @@ def summarize(
     table["difference_lower"], table["difference_upper"] = gap["mean"] - reach, gap["mean"] + reach
     table[counts] = folds[counts].mean()
     return table.reset_index()
+
+
+def _limits(metric: str, mean: float, reach: float) -> tuple[float, float]:
+    """Return an interval on the scale that `score` uses, so that it holds only possible values."""
+    lower, upper = limits(mean, reach, METRICS[metric].scale if metric in METRICS else "identity")
+    is_size = metric == "ici" or str(metric).endswith("_seconds")
+    return max(lower, 0.0) if is_size else lower, upper

@@ -1,7 +1,8 @@
 """Held-out rows with their censoring weights, against which any predictions can be scored."""
 
 import copy
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+import warnings
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any, Self, TypeAlias
@@ -17,6 +18,8 @@ from pycox_dha._data.checks import (
     listed,
     per_row,
     refuse_rows,
+    select_columns,
+    warn,
 )
 from pycox_dha._data.outcome import Outcome, as_outcome, require_events
 from pycox_dha._data.subjects import likely_subjects
@@ -29,6 +32,7 @@ from pycox_dha._scoring._hosts import (
     Rows,
     as_arrays,
     check_same_rows,
+    columns_read,
     count_rows,
     take_rows,
 )
@@ -37,7 +41,7 @@ from pycox_dha._scoring._plan import reached
 from pycox_dha._scoring._predictions import Predictions, check_causes
 from pycox_dha._scoring._predictors import Predictors
 
-CensoringChoice: TypeAlias = Any  # "auto", "km", each row's end of follow-up, or a model
+CensoringChoice: TypeAlias = Any  # "auto", "km", columns, each row's end of follow-up, or a model
 _ROUNDING = 2.5e-7  # of a time that was once in single precision
 
 
@@ -50,6 +54,9 @@ class Validation:
         Horizons, to which a duration less `conditional_after` is rounded if it nearly equals one.
     stand_in : optional
         Covariates in which to recognise copies of a row, if `X` is None.
+    sources, named : optional
+        Predictions for `X`, or the names of columns. The columns that those read, or these, were
+        known at the start. With neither, all columns are taken to be.
 
     Attributes
     ----------
@@ -83,6 +90,8 @@ class Validation:
         conditional_after: ArrayLike | None = None,
         times: ArrayLike | None = None,
         stand_in: Rows = None,
+        sources: Sequence[Predictions] = (),
+        named: Collection[Hashable] | None = None,
     ) -> None:
         check_same_rows(X, y, groups, conditional_after)
         known = stand_in if X is None else X
@@ -104,7 +113,12 @@ class Validation:
                 self.outcome, entry=entry if entry.any() else None, weights=weights
             )
         self._X, self._known = X, known
-        self._predictors = Predictors(X, self.rows, self.outcome, self.after)
+        if only := isinstance(censoring, list) and all(isinstance(c, str) for c in censoring):
+            select_columns(pd.DataFrame(as_pandas(X)), censoring)
+            named, sources, censoring = censoring, (), "auto"
+        elif sources:
+            named, sources = _said_to_read(sources, X)
+        self.predictors = Predictors(X, self.rows, self.outcome, self.after, named, sources, only)
         self._choice = self._checked(censoring, y)
         self._horizons: dict[float, tuple[Censoring, np.ndarray]] = {}
         self._studies: dict[Censoring, Study] = {}
@@ -125,7 +139,7 @@ class Validation:
     def censoring(self) -> Censoring:
         """The fitted censoring model."""
         choice, outcome = "km" if self.likelihood_only else self._choice, self.outcome
-        predictors = self._predictors
+        predictors = self.predictors
         if isinstance(choice, np.ndarray):
             return by_covariates(outcome, predictors, self.units, choice)
         if isinstance(choice, str):
@@ -147,7 +161,9 @@ class Validation:
     @property
     def note(self) -> str:
         """What the weights are, in words."""
-        return self.censoring.note + f", from time {self.start:g}" * bool(self.start)
+        note = self.censoring.note + f", from time {self.start:g}" * bool(self.start)
+        others = self.predictors.left_out
+        return note + f". Left out, as perhaps recorded later: {listed(others)}" * bool(others)
 
     def predictions(self, source: Predictions, start: float | None = None) -> Predictions:
         """Return what `source`, of all rows, predicts for the scored ones from their start."""
@@ -188,7 +204,7 @@ class Validation:
                 weights = outcome.weights_or_one * kept * (outcome.entry_or_zero < time)
                 entry = None if entry is None else entry * (weights > 0)
                 so_far = Outcome(durations, events, entry, weights)
-                model = by_covariates(so_far, self._predictors, self.units, ends)
+                model = by_covariates(so_far, self.predictors, self.units, ends)
             self._horizons[time] = model, kept
         return self._horizons[time]
 
@@ -247,11 +263,11 @@ class Validation:
             return censoring
         if censoring is None or np.isscalar(censoring):
             raise ValueError(
-                "censoring must be 'auto', 'km', each row's end of follow-up, or a model of the "
-                f"time to censoring, but is {censoring!r}."
+                "censoring must be 'auto', 'km', each row's end of follow-up, a list of columns, "
+                f"or a model of the time to censoring, but is {censoring!r}."
             )
         if self.outcome.entry is not None:
-            raise ValueError("With delayed entry, censoring must be 'auto' or 'km'.")
+            raise ValueError("With delayed entry, censoring must be 'auto', 'km' or columns.")
         is_vector = isinstance(censoring, list | tuple) or hasattr(censoring, "__array__")
         if isinstance(censoring, pd.DataFrame) or not is_vector:
             return censoring
@@ -270,6 +286,18 @@ class Validation:
             raise ValueError(f"censoring equals the duration of every event. {advice}")
         left = ends if self.after is None else _from(self.after, ends, self._times)
         return np.where(ends > durations * (1 + _ROUNDING), left, self.outcome.durations)
+
+
+def _said_to_read(
+    sources: Sequence[Predictions], X: Rows
+) -> tuple[set[Hashable] | None, list[Predictions]]:
+    """Return the columns that the models say they read, or None for all, and the other sources."""
+    if not isinstance(frame := as_pandas(X), pd.DataFrame):
+        is_read = any(source.model is not None for source in sources)
+        return (None, []) if is_read else (set(), list(sources))
+    said = [[] if each.model is None else columns_read(each.whole, frame) for each in sources]
+    silent = [source for source, names in zip(sources, said, strict=True) if not names]
+    return set().union(*said), silent
 
 
 def _from(after: np.ndarray, ends: np.ndarray, horizons: np.ndarray) -> np.ndarray:
@@ -322,5 +350,33 @@ def prepare(
     sources = {name: Predictions(each, X, y, times) for name, each in models.items()}
     table = next(iter(sources.values())).table
     stand_in = None if table is None else table.values[:, -1].T
-    validation = Validation(X, y, times=times, stand_in=stand_in, **options)
-    return validation, {name: validation.predictions(source) for name, source in sources.items()}
+    rows = Validation(X, y, times=times, stand_in=stand_in, sources=[*sources.values()], **options)
+    scored = {name: rows.predictions(source) for name, source in sources.items()}
+    if rows.n_causes == 1 and not rows.likelihood_only and not _has_flags(y):
+        rows.n_causes += all(_lacks_a_cause(source, rows.outcome) for source in scored.values())
+    return rows, scored
+
+
+def _has_flags(y: Any) -> bool:
+    """Tell whether the events are True and False, which name no cause."""
+    if isinstance(table := as_pandas(y), pd.DataFrame):
+        y = [table.get("event", [])]
+    elif isinstance(y, np.ndarray):
+        y = [y[name] for name in y.dtype.names or ()]
+    return any(pd.api.types.infer_dtype(np.ravel(part)[:99]) == "boolean" for part in y)
+
+
+def _lacks_a_cause(source: Predictions, outcome: Outcome) -> bool:
+    """Tell whether a model has causes besides the first, and warn if they should have been seen."""
+    if source.model is None or len(source.first_row(0.0).values) == 1:
+        return False
+    time = np.median(outcome.durations, keepdims=True)
+    with warnings.catch_warnings(action="ignore"):  # Scoring gives them.
+        expected = np.sum((1 - source.at(time)[1:, 0]) * (outcome.durations >= time))
+    if expected > 10:
+        warn(
+            f"No row has a cause other than 1, though the model expects over {expected:.0f}. If 1 "
+            "stands for any event, code each event by its cause.",
+            UserWarning,
+        )
+    return True
