@@ -67,8 +67,8 @@ def ends_follow_up(x: np.ndarray, times: np.ndarray, is_event: np.ndarray) -> bo
     """Tell whether high values of `x` cut follow-up short, as late dates of enrolment do.
 
     Each band of values is the highest that is still followed for a stretch of time, after which it
-    has run out. In those stretches censoring must strike it clearly more than events do. A column that
-    merely reflects the duration, such as a count of visits, treats both alike.
+    has run out. In those stretches censoring must strike it clearly more than events do. A column
+    that merely reflects the duration, such as a count of visits, treats both alike.
     """
     times, is_event, x = (a[~np.isnan(x)] for a in (times, is_event, x))
     if is_event.all():

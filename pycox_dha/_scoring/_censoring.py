@@ -105,7 +105,7 @@ class Censoring:
         Line the rows up by their chance of lasting so long. The first few are doubtful if next to
         none of them did, and most had a chance under 10%. That does no harm if their events come
         first. They are left out if their follow-up ends with 10 rows, and 0.5% of all, event-free.
-        It also takes an edge: even at twice the next rows' hazard of censoring, 8 would have
+        It also takes an edge: even at 1.5 times the next rows' hazard of censoring, 8 would have
         lasted. In the tail of a smooth decline, the next rows seldom last either.
         """
         kept = np.ones(len(outcome), bool) if self.ends is None else self.ends >= time
@@ -135,7 +135,7 @@ class Censoring:
         size = min(max(len(rows) // 2, 20), len(others))
         nearest = others[logs[others] <= np.sort(logs[others])[size - 1]]
         chance = _product_limit(outcome, nearest, (outcome.events == 0) & (lasted == 0), time)
-        is_edge = left * len(rows) * chance**2 > _MISSED + 5 * np.count_nonzero(lasted[rows])
+        is_edge = left * len(rows) * chance**1.5 > _MISSED + 5 * np.count_nonzero(lasted[rows])
         return kept & ~doubtful if is_edge else kept
 
     def _before(self, logs: np.ndarray, time: float) -> np.ndarray:

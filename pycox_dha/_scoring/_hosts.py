@@ -74,11 +74,12 @@ def columns_read(model: Model, frame: pd.DataFrame) -> list[Hashable]:
         roles = [getattr(model, f"{role}_col", None) for role in _LIFELINES_ROLES]
         names = [column for column in frame.columns if column in used and column not in roles]
     elif comes_from(model, "pycox_dha", "SurvivalEstimator"):
-        names = model.encoder_.columns_ if model.encoder_.named_ else []
+        names = model.encoder_.columns_ if model.encoder_.named_ else list(frame.columns)
     elif comes_from(model, "sklearn", "Pipeline"):
         names = columns_selected(model, frame)
     else:
-        names = list(getattr(model, "feature_names_in_", []))
+        reads_all = hasattr(model, "predict_surv_df") or comes_from(model, "sksurv")
+        names = list(getattr(model, "feature_names_in_", frame.columns if reads_all else []))
     return names if set(names) <= set(frame.columns) else []
 
 
