@@ -222,7 +222,8 @@ def test_bad_input_is_refused_before_training(change, message, calls):
 def test_the_corrected_t_test_in_closed_form():
     # The differences 1, 2, 3, 6 have mean 3 and variance 14/3, and 1/4 + 25/75 is 7/12.
     scores = pd.DataFrame({
-        "model": np.repeat(["a", "b", "same"], 5), "fold": [*range(5)] * 3, "metric": "auc",
+        "model": np.repeat(["a", "b", "same"], 5), "fold": [*range(5)] * 3,
+        "metric": "calibration_slope",
         "time": np.nan, "value": [5, 7, 5, 7, np.nan, 6, 9, 8, 13, np.nan, 5, 7, 5, 7, np.nan],
         "n_train": 75, "n_test": 25,
     })  # fmt: skip

@@ -67,7 +67,7 @@ def test_net_benefit_is_that_of_dcurves():
 def test_every_influence_is_the_derivative_by_the_log_of_a_rows_weight(n_causes, entry):
     X, y, _ = draw(700, n_causes, entry=entry, slope=1)
     y["weights"] = np.random.default_rng(0).uniform(0.5, 2, len(y))
-    rows, sources = prepare(Known(n_causes, "b"), X, y, None)
+    rows, sources = prepare(Known(n_causes, "b"), X, y, None, censoring=["a", "b"])
     assert "additive" in rows.note
     plan = make_plan(rows.outcome, [rows.outcome], None, [3], None, n_causes, None)
     forecast = Forecast(sources[None], plan, rows.outcome, rows.given)

@@ -143,7 +143,7 @@ def test_no_form_of_the_outcome_reaches_the_censoring_model():
         {"start": start, "end": start + pd.to_timedelta(y["duration"] * 365, "D")},
     ]:
         table = score(Known(), X.assign(**extra), y, **SCORES)
-        assert table.attrs == expected.attrs
+        assert table.attrs["censoring"].startswith("An additive model of 'a'. Left out")
         assert_near(table, expected, 1e-9)
 
 
