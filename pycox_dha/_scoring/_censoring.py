@@ -245,10 +245,14 @@ def _log_survival(
     from pycox_dha._estimators._dha import DHASurvivalAnalysis
 
     x = np.hstack(list(columns.values()))
-    low, high = np.quantile(x, [tails, 1 - tails], axis=0)
-    x = np.where(low < high, x.clip(low, high), x)
-    groups = units if process.entry is None else np.arange(len(units))  # copies would overlap
+    if tails:
+        low, high = np.quantile(x, [tails, 1 - tails], axis=0)
+        x = np.where(low < high, x.clip(low, high), x)
+    groups = units if units.max() + 1 < len(units) else None  # which saves a pass over the rows
+    if process.entry is not None:
+        groups = np.arange(len(units))  # Copies would overlap.
     model = DHASurvivalAnalysis(layers="additive", random_state=0).fit(x, process, groups=groups)
     with warnings.catch_warnings(action="ignore", category=ExtrapolationWarning):
         hazards = model.predict_cumulative_hazard_function(x, times, return_array=True)
-    return np.maximum(-hazards.T, _LEAST_LOG, dtype=np.float32, order="C"), list(columns)
+    logs = np.negative(hazards.T, dtype=np.float32, order="C")
+    return np.maximum(logs, _LEAST_LOG, out=logs), list(columns)

@@ -97,7 +97,8 @@ class Study:
         """Sum ``a * values`` over the `times` at which each row is at risk, shape (n,)."""
         earlier = np.append(0, values.cumsum())
         within = earlier[1:] - earlier[self._bounds[self.knots]]
-        whole = np.diff(earlier[self._bounds]) @ self._whole
+        totals = np.trim_zeros(np.diff(earlier[self._bounds]), "b")  # none after a horizon
+        whole = totals @ self._whole[: len(totals)]
         return whole + sum(a * within[slots] for slots, a in self._parts)
 
 
