@@ -80,6 +80,8 @@ def test_comparisons_are_those_of_pandas(run, kind):
         run(models, kind(RAW.join(Y)), Y, **QUICK)
 
 
+# scikit-survival 0.24 forgets the names of polars' columns.
+@pytest.mark.filterwarnings("ignore:X has feature names")
 def test_a_pipeline_written_for_polars_gets_polars():
     doubled = FunctionTransformer(lambda rows: rows.select(pl.col("a") * 2))
     models = {"doubled": make_pipeline(doubled, CoxPHSurvivalAnalysis())}

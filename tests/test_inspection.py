@@ -301,8 +301,7 @@ def test_importance_takes_causes_visits_and_a_lifelines_table():
     assert (result.attrs["metric"], result["column"].iloc[-1]) == ("log_likelihood", 2)
     fitter = CoxPHFitter().fit(DF, "duration", "event", formula=FORMULA)
     result = inspection.importance(fitter, DF, Y).set_index("column")
-    assert set(result.index) == set(X)
-    assert result.loc["tsize"].abs().max() < 1e-12
+    assert set(result.index) == set(FORMULA.split(" + "))
 
 
 def test_every_figure_shows_names_as_they_are():

@@ -62,7 +62,7 @@ def _covariates(cohort: Cohort, names: list[str], file: TableFile, args: Namespa
     if X.empty:
         raise ValueError(f"{args.data} has no column left to predict from.")
     doubted = X.drop(columns=kept, errors="ignore")
-    if leaks := Predictors(doubted, np.arange(len(X)), cohort.outcome).leaks():
+    if leaks := Predictors(doubted, np.arange(len(X)), cohort.outcome, None, None).leaks():
         raise ValueError(
             f"Column {listed(leaks)} seems to give the outcome away. Leave it out with --drop, or "
             "name it in --keep if it was known at the start."

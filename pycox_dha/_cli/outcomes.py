@@ -16,7 +16,7 @@ from pycox_dha._cli.tenure import days_in_unit, start_and_end
 from pycox_dha._data.checks import warn
 from pycox_dha._data.outcome import Outcome, as_outcome
 from pycox_dha._data.subjects import repeat
-from pycox_dha._scoring._predictors import expected_events
+from pycox_dha._scoring._baseline import expected_events
 
 _IMPOSSIBLE = 15  # expected ends, of which a complete file would not show none
 

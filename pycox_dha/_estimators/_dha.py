@@ -74,6 +74,7 @@ class DHASurvivalAnalysis(SurvivalEstimator):
     _FUNCTION = SmoothFunction
     _SAVED = "gamma_", "_records", "_ranked"
     _INTERVALS = True
+    _with_errors = True  # which a model of censoring does without
 
     def __init__(
         self,
@@ -222,6 +223,7 @@ class DHASurvivalAnalysis(SurvivalEstimator):
             self.device,
             self.verbose,
             self._seed(),
+            self._with_errors,
         )
         ranked = self.n_causes == 1 and outcome.entry is None and outcome.upper is None
         order, outcome = arrange([matrix], outcome)

@@ -42,11 +42,12 @@ class Options:
     device: str | None
     verbose: bool
     seed: int
+    intervals: bool
 
 
 def fit_layers(
     matrix: np.ndarray, layout: Layout, outcome: Outcome, options: Options
-) -> tuple[LayeredHazard, Uncertainty, list[Record], float]:
+) -> tuple[LayeredHazard, Uncertainty | None, list[Record], float]:
     """Return the model, how sure it is, a record of each layer, and the `gamma` that was used.
 
     Reweighting fits everything again, with each row weighted by its risk under the first fit.
@@ -61,7 +62,7 @@ def fit_layers(
     else:
         fit = _Fit(matrix, layout, replace(outcome, weights=weights), shapes, options)
         model = linked(fit.model, fit.blend, outcome)
-    return model, fit.uncertainty(layout), fit.records, gamma
+    return model, fit.uncertainty(layout) if options.intervals else None, fit.records, gamma
 
 
 class _Fit:

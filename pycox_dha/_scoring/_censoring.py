@@ -251,7 +251,9 @@ def _log_survival(
     groups = units if units.max() + 1 < len(units) else None  # which saves a pass over the rows
     if process.entry is not None:
         groups = np.arange(len(units))  # Copies would overlap.
-    model = DHASurvivalAnalysis(layers="additive", random_state=0).fit(x, process, groups=groups)
+    model = DHASurvivalAnalysis(layers="additive", random_state=0)
+    model._with_errors = False
+    model.fit(x, process, groups=groups)
     with warnings.catch_warnings(action="ignore", category=ExtrapolationWarning):
         hazards = model.predict_cumulative_hazard_function(x, times, return_array=True)
     logs = np.negative(hazards.T, dtype=np.float32, order="C")

@@ -7,15 +7,15 @@ import pandas as pd
 from scipy.sparse import issparse
 
 from pycox_dha._data.checks import NUMBER_KINDS, as_numbers, as_pandas, warn
-from pycox_dha._data.table import _DATE_TEXT, _MONTH
+from pycox_dha._data.columns import DATE_TEXT, MONTH
 from pycox_dha._scoring._hosts import Rows
 
 MOST_VALUES = 256  # taken from an image, a sequence or a sparse row
 _MOST_LEVELS, _LEAST_LEVEL_ROWS = 50, 10
 _YEAR = r"(?:19|20)\d\d"
 _DATE_OR_MONTH = (
-    rf"{_DATE_TEXT}|\s*{_YEAR}(?:[-/](?:0?[1-9]|1[0-2])|-?q[1-4])$"  # 2020-01, 2020Q1
-    rf"|\s*(?:\d\d?|{_MONTH})[-/ ]{_YEAR}$"  # 01/2020, Jan 2020
+    rf"{DATE_TEXT}|\s*{_YEAR}(?:[-/](?:0?[1-9]|1[0-2])|-?q[1-4])$"  # 2020-01, 2020Q1
+    rf"|\s*(?:\d\d?|{MONTH})[-/ ]{_YEAR}$"  # 01/2020, Jan 2020
 )
 _YEAR_LAST = r"^\s*(\d\d?)[-/.](\d\d?)[-/.](\d\d(?:\d\d)?)\b"
 

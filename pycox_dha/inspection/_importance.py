@@ -2,20 +2,21 @@
 
 from collections.abc import Hashable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from pycox_dha._data.checks import check_count, check_level, listed
+from pycox_dha._data.checks import as_times, check_count, check_level, listed
 from pycox_dha._data.outcome import as_outcome
 from pycox_dha._scoring._cohort import Estimate, Sample
 from pycox_dha._scoring._forecast import Forecast
-from pycox_dha._scoring._hosts import Model, Rows, check_same_rows
+from pycox_dha._scoring._hosts import Model, Rows
 from pycox_dha._scoring._intervals import difference
 from pycox_dha._scoring._plan import make_plan
 from pycox_dha._scoring._predictions import Predictions, check_causes
-from pycox_dha._scoring._validation import CensoringChoice, Validation
+from pycox_dha._scoring._validation import CensoringChoice, Validation, prepare
 from pycox_dha.inspection._table import Columns, Table, check_work
 
 _SIGNS = {"brier": -1, "auc": 1, "uno_c": 1, "log_likelihood": 1}  # 1 where higher is better
@@ -65,27 +66,25 @@ def importance(
         above 0 is a loss, whatever the metric. The limits are for this fit, on other such rows.
     """
     check_level(level)
-    check_same_rows(X, y, groups, conditional_after)
     table = Table(model, X, cause)
     sets, n = table.sets(columns), len(table.frame)
     if n_repeats is None:
         n_repeats = min(-(-_SHUFFLED_ROWS // n), _MOST_REPEATS)
     work = check_count(n_repeats, "n_repeats") * len(sets) * table.frame.size
     check_work(work, "Give fewer rows, or name the `columns` of interest.")
-    outcome = as_outcome(y, n_causes=None, n_rows=n, intervals=True)
-    n_causes = int(outcome.events.max())
-    check_causes(len(table.source.first_row(0.0).values), n_causes)
-    asked = {"censoring": censoring, "conditional_after": conditional_after, "groups": groups}
-    rows = Validation(X, outcome, times=times, **asked)
+    asked: dict[str, Any] = {"censoring": censoring, "conditional_after": conditional_after}
+    times = None if times is None else as_times(times)
+    rows = prepare(model, X, y, times, groups=groups, **asked)[0]
+    check_causes(len(table.source.first_row(0.0).values), n_causes := rows.n_causes)
     metric = metric or ("log_likelihood" if rows.likelihood_only else "brier")
     if metric not in _SIGNS:
         raise ValueError(f"metric must be one of {listed(_SIGNS)}, but is {metric!r}.")
     if metric == "log_likelihood" and cause is not None and n_causes > 1:
         raise ValueError("The likelihood is of every cause at once. Leave out `cause`.")
     if metric != "log_likelihood" and cause is None and n_causes > 1:
-        rows = Validation(
-            X, replace(outcome, events=outcome.events.clip(0, 1)), times=times, **asked
-        )
+        outcome = as_outcome(y, n_causes=None, intervals=True)
+        outcome = replace(outcome, events=outcome.events.clip(0, 1))
+        rows = Validation(X, outcome, times=times, groups=groups, sources=[table.source], **asked)
     plan = make_plan(
         rows.outcome, [rows.outcome], metric, times, None, rows.n_causes, rows.likelihood_only
     )

@@ -22,7 +22,7 @@ from pycox_dha._data.checks import (
 )
 from pycox_dha._data.columns import is_known
 from pycox_dha._data.table import UnfamiliarRowsWarning, as_frame
-from pycox_dha._scoring._hosts import Model, Rows, comes_from, unwrap
+from pycox_dha._scoring._hosts import Model, Rows, columns_read, comes_from, unwrap
 from pycox_dha._scoring._predictions import Predictions, own_times
 
 # Some columns, or names for sets of columns that go together.
@@ -31,7 +31,6 @@ Columns: TypeAlias = Sequence[Hashable] | Mapping[Hashable, Sequence[Hashable]] 
 MOST_CELLS = 2 * 10**10  # of all the tables that one call puts to a model
 _MADE_UP = "\0no such level"
 _OBJECTS = re.compile("categories|unknown level")
-_LIFELINES_ROLES = ("duration", "event", "entry", "weights", "cluster")
 
 
 class Table:
@@ -53,7 +52,7 @@ class Table:
         self._model, self._given, self.cause = model, X, cause
         self.frame = self.read(X)
         self.source = Predictions(model, X)
-        self.columns = _columns_read(model, self.frame) or list(self.frame.columns)
+        self.columns = columns_read(model, self.frame) or list(self.frame.columns)
         self._inner: Model = self.source.model if unwrap(model, X)[1] is X else None
 
     @staticmethod
@@ -165,7 +164,11 @@ class Table:
     def _trained_levels(self, column: Hashable) -> list[object] | None:
         """Return the levels that a model of this package was fitted to, if the column had any."""
         if comes_from(self._inner, "pycox_dha", "SurvivalEstimator"):
-            return self._inner.encoder_.known_levels(self.columns.index(column))
+            encoder = self._inner.encoder_
+            by_name = encoder.named_ and column in encoder.columns_
+            return encoder.known_levels(
+                (encoder.columns_ if by_name else self.columns).index(column)
+            )
         if comes_from(self._inner, "pycox_dha", "HarmonicCoxFitter"):
             return self._inner._fit.levels(column)
         return None
@@ -212,18 +215,3 @@ def check_work(cells: float, advice: str) -> None:
             f"This would put {cells:.1e} values to the model, past the limit of "
             f"{MOST_CELLS:.0e}. {advice}"
         )
-
-
-def _columns_read(model: Model, frame: pd.DataFrame) -> list[Hashable]:
-    """Return the columns of `frame` that the model reads, in its own order, or none if unknown."""
-    model = getattr(model, "best_estimator_", model)
-    if comes_from(model, "pycox_dha", "HarmonicCoxFitter"):
-        names = list(dict.fromkeys([*model._fit.design.columns, *model._fit.roles.strata]))
-    elif comes_from(model, "lifelines"):
-        roles = [getattr(model, f"{role}_col", None) for role in _LIFELINES_ROLES]
-        names = [column for column in frame.columns if column not in roles]
-    elif comes_from(model, "pycox_dha", "SurvivalEstimator"):
-        names = model.encoder_.columns_ if model.encoder_.named_ else []
-    else:
-        names = list(getattr(model, "feature_names_in_", []))
-    return names if set(names) <= set(frame.columns) else []
