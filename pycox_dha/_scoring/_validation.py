@@ -359,7 +359,9 @@ def prepare(
 
 def _has_flags(y: Any) -> bool:
     """Tell whether the events are True and False, which name no cause."""
-    if isinstance(table := as_pandas(y), pd.DataFrame):
+    if isinstance(y, Outcome | Mapping):
+        y = [y.events if isinstance(y, Outcome) else y.get("event", [])]
+    elif isinstance(table := as_pandas(y), pd.DataFrame):
         y = [table.get("event", [])]
     elif isinstance(y, np.ndarray):
         y = [y[name] for name in y.dtype.names or ()]
