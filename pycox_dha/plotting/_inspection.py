@@ -47,7 +47,7 @@ def plot_importance(table: pd.DataFrame, *, most: int = 20, ax: Axes | None = No
     lost = _LOSSES.get(notes.get("metric", ""), "Score lost") + _of_cause(notes, "for")
     lost += " when the column is shuffled"
     more = f"\nThe first {len(shown)} of {len(table):,} columns" * (len(shown) < len(table))
-    ax.set_xlabel(wrap(lost + _level(notes, shown), 50) + more)
+    ax.set_xlabel(wrap(lost + _level(notes, shown), 36) + more)
     return ax
 
 
@@ -106,7 +106,7 @@ def plot_partial_effect(
         at, errors = np.arange(len(part)) + shift, _errors(part, "risk")
         lines.append(ax.errorbar(part["risk"], at, xerr=errors, fmt="o", markersize=4).lines[0])
     ax.set_title(wrap(column, 50), parse_math=False, fontsize="medium")
-    ax.set_xlabel(wrap(name, 50))
+    ax.set_xlabel(wrap(name, 36))
     ax.set_xlim(left=0)
     if len(times) > 1:
         legend_on_top(ax, lines, labels)
@@ -181,7 +181,7 @@ def _read(table: pd.DataFrame, columns: list[str]) -> tuple[dict[Any, Any], pd.D
 
 def _rows(ax: Axes | None, names: list[str], spare: int = 0) -> Axes:
     """Return axes with a labelled row for each name, from the top."""
-    names = [wrap(name) for name in names]
+    names = [wrap(name, 30) for name in names]
     depth = 0.14 + 0.15 * max(name.count("\n") + 1 for name in names)
     ax = new_axes(ax, height=max(2.6, 1.2 + depth * len(names) + 0.2 * spare))
     ax.set_yticks(range(len(names)), names, parse_math=False)
