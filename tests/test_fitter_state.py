@@ -159,7 +159,7 @@ def test_stored_sizes_are_checked_against_the_arrays(field):
 def test_labels_keep_their_types():
     day = pd.Timestamp("2020-03-01 12:00:00.000000001")
     labels = ["1", 1, 1.0, True, None, np.inf, ("a", (2,)), day, day.tz_localize("Europe/Oslo")]
-    labels += [pd.Interval(0, 1.5, "left"), pd.Timedelta("1D"), pd.Period("2020Q1")]
+    labels += [pd.Interval(0, 1.5, "left"), pd.Timedelta(1, "ns") * 10**14, pd.Period("2020Q1")]
     labels += [datetime.date(2020, 1, 2), pd.NaT, np.nan]
     back = decode(json.loads(json.dumps(encode(labels, {}), allow_nan=False)), {})
     assert list(map(repr, back)) == list(map(repr, labels))

@@ -51,7 +51,7 @@ def holds_numbers(column: pd.Series) -> bool:
 def as_floats(column: pd.Series, name: Hashable) -> np.ndarray:
     """Return a column of numbers, with time spans in days and gaps as NaN."""
     if pd.api.types.infer_dtype(column).startswith("timedelta"):
-        column = pd.to_timedelta(column) / pd.Timedelta(days=1)
+        column = pd.to_timedelta(column) / np.timedelta64(1, "D")
     return as_numbers(column, f"Column {name!r}").astype(float, copy=False)
 
 

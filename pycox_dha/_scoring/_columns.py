@@ -45,7 +45,7 @@ def read(column: pd.Series) -> tuple[np.ndarray, bool]:
     if holds_dates(column):
         column = _days(column)
     elif column.dtype.kind == "m":
-        column = column / pd.Timedelta(days=1)
+        column = column / np.timedelta64(1, "D")
     if pd.api.types.infer_dtype(column) in NUMBER_KINDS:
         values = as_numbers(column, "X").astype(float)
         return np.where(np.isfinite(values), values, np.nan), False
@@ -94,7 +94,7 @@ def _days(column: pd.Series) -> pd.Series:
 
 def _since_1970(dates: pd.Index | pd.Series, form: str | None = None) -> np.ndarray:
     dates = pd.to_datetime(dates, utc=True, errors="coerce", format=form)
-    return np.asarray((dates - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1), float)
+    return np.asarray((dates - pd.Timestamp(0, tz="UTC")) / np.timedelta64(1, "D"), float)
 
 
 def _parsed(text: pd.Index, name: Hashable) -> np.ndarray:
