@@ -67,7 +67,7 @@ def test_a_column_that_no_model_reads_can_be_named():
 
 @pytest.mark.parametrize("form", ["%Y-%m-%d", "%m/%d/%Y", "%d.%m.%y", "%Y-%m", "%b %Y", "M", "end"])
 def test_a_model_that_ignores_enrolment_gets_weights_that_allow_for_it(form):
-    day = START + pd.Timedelta(days=19)
+    day = START + np.timedelta64(19, "D")
     columns = {"start": day.dt.to_period("M") if form == "M" else day.dt.strftime(form)}
     if form == "end":
         columns = {"start": day, "end": day + pd.to_timedelta(ENROLLED["duration"] * 365, "D")}
