@@ -53,7 +53,7 @@ class EvalSurv(pycox.evaluation.EvalSurv):
         surv: pd.DataFrame,
         durations: ArrayLike,
         events: ArrayLike,
-        censor_surv: "str | pd.DataFrame | pycox.evaluation.EvalSurv | None" = None,
+        censor_surv: str | pd.DataFrame | pycox.evaluation.EvalSurv | None = None,
         censor_durations: ArrayLike | None = None,
         steps: str = "post",
     ) -> None:
@@ -95,7 +95,7 @@ class EvalSurv(pycox.evaluation.EvalSurv):
         self._censor_durations = values
 
     def add_censor_est(
-        self, censor_surv: "pd.DataFrame | pycox.evaluation.EvalSurv", steps: str = "post"
+        self, censor_surv: pd.DataFrame | pycox.evaluation.EvalSurv, steps: str = "post"
     ) -> Self:
         """Take each subject's chance of being uncensored, checked as `surv` is."""
         if not isinstance(censor_surv, pycox.evaluation.EvalSurv):
@@ -113,7 +113,7 @@ class EvalSurv(pycox.evaluation.EvalSurv):
         curve = np.cumprod(1 - lost / np.maximum(lost + len(self.durations) - ended.cumsum(), 1))
         return self.add_censor_est(_shared(curve, times, len(self.durations)))
 
-    def __getitem__(self, index: int | slice | list[int] | np.ndarray) -> "EvalSurv":
+    def __getitem__(self, index: int | slice | list[int] | np.ndarray) -> EvalSurv:
         """Return the evaluator of the subjects at the positions `index`."""
         rows = np.atleast_1d(np.arange(len(self.durations))[index])
         values = self.surv.to_numpy()

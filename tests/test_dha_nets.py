@@ -60,7 +60,7 @@ def test_the_users_optimiser_trains_the_added_layers(optimizer):
     before = [p.clone() for p in model.module.parameters()]
     model.fit(X, TARGET, epochs=1, verbose=False)
     assert len(before) > 2
-    assert not any(map(torch.equal, before, model.module.parameters()))
+    assert not any(map(torch.equal, before, model.module.parameters(), strict=True))
 
 
 def test_layers_left_out_of_the_users_optimiser_stay_frozen():

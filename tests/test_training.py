@@ -139,7 +139,9 @@ def test_a_reloaded_model_predicts_the_same_and_trains_on(model, new, kind, tmp_
     getattr(other, f"load_{kind}")(tmp_path / "file.pt")
     np.testing.assert_array_equal(other.predict_surv(X), model.predict_surv(X))
     other.fit(X, TARGET, epochs=1, **QUIET)
-    assert not any(map(torch.equal, model.module.parameters(), other.module.parameters()))
+    assert not any(
+        map(torch.equal, model.module.parameters(), other.module.parameters(), strict=True)
+    )
 
 
 def test_a_path_can_stand_for_the_net(model, tmp_path):

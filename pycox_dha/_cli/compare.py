@@ -155,7 +155,7 @@ def _print_scores(table: pd.DataFrame, cell: str) -> None:
     print("A higher C-index and a lower Brier score are better.")
 
 
-def _save(ax: "Axes", path: Path) -> None:
+def _save(ax: Axes, path: Path) -> None:
     import matplotlib.pyplot as plt
 
     plt.sca(ax)

@@ -8,11 +8,8 @@ import warnings
 from collections.abc import Iterator, Sized
 from contextlib import ExitStack, contextmanager
 from itertools import chain
-from typing import TypeVar
 
 from tqdm import tqdm
-
-Rows = TypeVar("Rows", bound=Sized)
 
 
 def say(line: str) -> None:
@@ -20,7 +17,7 @@ def say(line: str) -> None:
     tqdm.write(line, sys.stderr)
 
 
-def with_progress(parts: Iterator[Rows], total: int | None) -> Iterator[Rows]:
+def with_progress[Rows: Sized](parts: Iterator[Rows], total: int | None) -> Iterator[Rows]:
     """Count the rows that pass. Nothing shows before the first part, where most mistakes end."""
     first, pause = next(parts), 0.2 if sys.stderr.isatty() else 10  # A log needs few lines.
     with tqdm(total=total, unit=" rows", unit_scale=True, mininterval=pause) as progress:

@@ -23,14 +23,14 @@ class Error(dict[Hashable, np.ndarray]):
     A key names some of those variables, and its value has shape (T, variables).
     """
 
-    def __add__(self, other: "Error") -> "Error":
+    def __add__(self, other: Error) -> Error:
         both = {key: self[key] + other[key] for key in self.keys() & other.keys()}
         return Error(self | other | both)
 
-    def __sub__(self, other: "Error") -> "Error":
+    def __sub__(self, other: Error) -> Error:
         return self + Error({key: -value for key, value in other.items()})
 
-    def combined(self, matrix: np.ndarray) -> "Error":
+    def combined(self, matrix: np.ndarray) -> Error:
         """Return the errors of ``matrix @ estimates``."""
         return Error({key: matrix @ value for key, value in self.items()})
 

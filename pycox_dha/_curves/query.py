@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar, cast
+from typing import Protocol, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -49,13 +49,12 @@ class Curves(Protocol):
     ) -> np.ndarray: ...
 
 
-C = TypeVar("C", bound=Curves)
 # Takes a chunk's curves, times, start and rows.
-View = Callable[[C, np.ndarray, np.ndarray | None, Positions], np.ndarray]
+type View[C: Curves] = Callable[[C, np.ndarray, np.ndarray | None, Positions], np.ndarray]
 
 
 @dataclass(frozen=True)
-class Source(Generic[C]):
+class Source[C: Curves]:
     """All that a model supplies for the rows that it was asked about.
 
     Attributes
@@ -80,7 +79,7 @@ class Source(Generic[C]):
     span: float = np.inf
 
 
-class Query(Generic[C]):
+class Query[C: Curves]:
     """Predictions for the rows of a `Source`, with the subject on the first axis and time last.
 
     Parameters
@@ -222,7 +221,7 @@ class Query(Generic[C]):
         return Interval(*self._until(horizon, view, _ERROR_NODES * _ERROR_SIZE)[0].T.copy())
 
     def hazard(
-        self: "Query[HazardCurves]", times: ArrayLike | None = None, cause: int | None = None
+        self: Query[HazardCurves], times: ArrayLike | None = None, cause: int | None = None
     ) -> np.ndarray:
         """Return the hazard of one `cause` or of any, per unit of time, shape (subjects, T)."""
         at, cause = self.times(times)[:, None], self._cause(cause)
@@ -236,14 +235,14 @@ class Query(Generic[C]):
             return values.T
         return self.paths.total((values * ((at >= self.paths.start) & (at < self.paths.stop))).T)
 
-    def density(self: "Query[HazardCurves]", times: ArrayLike | None = None) -> np.ndarray:
+    def density(self: Query[HazardCurves], times: ArrayLike | None = None) -> np.ndarray:
         """Return ``hazard * survival``."""
         values = self.hazard(times)
         values *= self.survival(times)
         return values
 
     def expected_events(
-        self: "Query[HazardCurves]", times: ArrayLike | None, terminal: Iterable[int] | None
+        self: Query[HazardCurves], times: ArrayLike | None, terminal: Iterable[int] | None
     ) -> np.ndarray:
         """Count events until one of the `terminal` causes, shape (subjects, causes, T).
 
@@ -251,7 +250,7 @@ class Query(Generic[C]):
         """
         return self._incidences(self.times(times)[:, None], terminal)
 
-    def log_likelihood(self: "Query[HazardCurves]", outcome: Outcome) -> np.ndarray:
+    def log_likelihood(self: Query[HazardCurves], outcome: Outcome) -> np.ndarray:
         """Return the log-likelihood of each row's `outcome`, shape (n,)."""
         values = self._gather(lambda c, rows: c.log_likelihood(outcome.take(rows)), 1, len(outcome))
         return values[0]

@@ -49,7 +49,7 @@ class Target(NamedTuple):
     entry: Any = None
     weights: Any = None
 
-    def take(self, rows: Any) -> "Target":
+    def take(self, rows: Any) -> Target:
         """Return the rows picked by a NumPy or torch index."""
         return Target(*(None if field is None else field[rows] for field in self))
 

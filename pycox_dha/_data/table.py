@@ -148,7 +148,7 @@ class TableEncoder:
             names += [f"{self.columns_[column['position']]}={name}" for name in column["names"]]
         return np.array(names, dtype=object)
 
-    def layout(self) -> "Layout":
+    def layout(self) -> Layout:
         """Return which column of the table each column of the matrix comes from."""
         dummies = [np.full(c["rows"].shape[1], c["position"]) for c in self.levels_]
         coded = [c for c in self.levels_ if "dummies" in c]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -89,11 +89,8 @@ class CoxModel:
         return replace(source, chunks=lambda size: source.chunks(max(size, width)), errors=errors)
 
 
-M = TypeVar("M", LayeredModel, CoxModel)
-
-
 @dataclass(frozen=True, eq=False)
-class TableModel(Generic[M]):
+class TableModel[M: (LayeredModel, CoxModel)]:
     """A table's encoder in front of a model."""
 
     encoder: TableEncoder

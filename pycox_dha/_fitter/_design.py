@@ -40,7 +40,7 @@ class Design:
         available: Sequence[Hashable],
         formula: str | None,
         counts: np.ndarray | None,
-    ) -> "Design":
+    ) -> Design:
         """Learn the coding of the `available` columns of `df`, whose rows occur `counts` times."""
         if formula is None:
             return cls({name: _median(_numbers(df[name]), counts) for name in available}, None)
@@ -112,7 +112,7 @@ class Design:
         return {"typical": self.typical, "formula": self.formula and formula_to_state(self.formula)}
 
     @classmethod
-    def from_state(cls, state: dict[str, Any], n_covariates: int) -> "Design":
+    def from_state(cls, state: dict[str, Any], n_covariates: int) -> Design:
         """Rebuild a design, if it names as many covariates as there are coefficients."""
         typical, formula = state["typical"], state["formula"]
         if len(formula["names"] if formula else typical) != n_covariates:

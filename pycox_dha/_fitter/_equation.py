@@ -127,7 +127,7 @@ class Equation:
                 "coefficient is not defined. Drop a column, or set `penalizer` above 0."
             )
 
-    def require_finite(self, point: "Point") -> None:
+    def require_finite(self, point: Point) -> None:
         """Refuse a fit that has lost all its information in some direction."""
         if self._penalty_suffices():
             return

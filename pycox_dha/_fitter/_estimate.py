@@ -78,7 +78,7 @@ class Estimate:
     spread: Spread | None = None
 
     @classmethod
-    def at(cls, point: Point, history: list, sandwich: bool) -> "Estimate":
+    def at(cls, point: Point, history: list, sandwich: bool) -> Estimate:
         """Summarise a solution."""
         equation, sample = point.equation, point.equation.sample
         sets, given, scale = sample.risk_sets, sample.weights, sample.weight_scale

@@ -101,7 +101,7 @@ class Fit:
         known = {} if self.design.formula is None else self.design.formula.levels
         return list(known[column]) if column in known else None
 
-    def without_reweighting(self) -> "Fit":
+    def without_reweighting(self) -> Fit:
         """Return the record of the ordinary Cox fit to the same rows."""
         return replace(
             self,
@@ -116,7 +116,7 @@ class Fit:
         return stored | {"design": self.design.state(), "weights": None}
 
     @classmethod
-    def _from_state(cls, state: dict[str, Any]) -> "Fit":
+    def _from_state(cls, state: dict[str, Any]) -> Fit:
         """Check the header against the arrays, whose size the file has paid for, then build."""
         n_covariates, n_strata = len(state["estimate"].params), len(state["stratum_labels"])
         for estimate in (state["estimate"], state["unweighted"]):

@@ -38,7 +38,7 @@ class FittedFormula:
     spec: ModelSpec
 
     @classmethod
-    def fit(cls, text: str, df: pd.DataFrame, available: Sequence[Hashable]) -> "FittedFormula":
+    def fit(cls, text: str, df: pd.DataFrame, available: Sequence[Hashable]) -> FittedFormula:
         """Fit `text` to `df`, letting it read the `available` columns only."""
         formula = parse(text, available)
         read = {name for factor in factors(formula) for name in names_read(factor)}
@@ -55,7 +55,7 @@ class FittedFormula:
     @classmethod
     def settle(
         cls, text: str, dtypes: dict, spec: ModelSpec, df: pd.DataFrame
-    ) -> tuple["FittedFormula", np.ndarray]:
+    ) -> tuple[FittedFormula, np.ndarray]:
         """Learn from `df` whatever `spec` leaves open. Also return formulaic's matrix of `df`."""
         rows = _typed(df, dtypes)
         with _explained(text, list(df.columns)):

@@ -462,7 +462,7 @@ class HarmonicCoxFitter(_host.CoxHost):
         plot_n_bootstraps: int = 15,
         columns: Iterable[Hashable] | None = None,
         raise_on_fail: bool = False,
-    ) -> "list[list[Axes]]":
+    ) -> list[list[Axes]]:
         """Run lifelines' proportional-hazards check, with its arguments, on the unweighted fit.
 
         Under the harmonic weights that test would reject too often.
@@ -680,9 +680,9 @@ class HarmonicCoxFitter(_host.CoxHost):
         self,
         columns: Sequence[Hashable] | None = None,
         hazard_ratios: bool = False,
-        ax: "Axes | None" = None,
+        ax: Axes | None = None,
         **style: object,
-    ) -> "Axes":
+    ) -> Axes:
         """Draw lifelines' forest plot of the coefficients and their intervals. Return the axes."""
         drawn = _host.forest_plot(self, columns, hazard_ratios, ax, **style)
         for text in drawn.get_yticklabels():
@@ -696,7 +696,7 @@ class HarmonicCoxFitter(_host.CoxHost):
         plot_baseline: bool = True,
         y: str = "survival_function",
         **kwargs: object,
-    ) -> "Axes | list[Axes]":
+    ) -> Axes | list[Axes]:
         """Draw curves for `values` of some raw columns, with the rest at their median or mode.
 
         Parameters

@@ -22,7 +22,7 @@ def plot_partial_effects(
     plot_baseline: bool,
     y: str,
     style: dict[str, Any],
-) -> "Axes | list[Axes]":
+) -> Axes | list[Axes]:
     """Draw a curve for each row of `values`, with the other columns at their typical values."""
     from matplotlib import pyplot as plt
 

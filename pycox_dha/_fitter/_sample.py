@@ -82,7 +82,7 @@ class Sample:
     units: dict[str, np.ndarray]
 
     @classmethod
-    def read(cls, df: pd.DataFrame, roles: Roles, need_events: bool = True) -> "Sample":
+    def read(cls, df: pd.DataFrame, roles: Roles, need_events: bool = True) -> Sample:
         """Validate the columns of `df` that `roles` names."""
         if roles.duration not in df and "lower" in df and "upper" in df:
             raise ValueError(

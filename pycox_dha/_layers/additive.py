@@ -26,7 +26,7 @@ class Design:
     axes: np.ndarray
     pairs: np.ndarray
 
-    def none(self) -> "Design":
+    def none(self) -> Design:
         """Return the design with no features."""
         return Design(
             self.used[:0], self.columns.take(self.used[:0], 0), self.axes[:0, :0], self.pairs[:, :0]
@@ -62,7 +62,7 @@ class Additive:
     def __call__(self, matrix: np.ndarray) -> np.ndarray:
         return self.table @ self.design(matrix)
 
-    def pruned(self) -> "Additive":
+    def pruned(self) -> Additive:
         """Return the same function, with the axes spread over the lines and nothing unused."""
         design, p = self.design, len(self.design.used)
         own, axes, pairs = np.split(self.table, [design.n_own, design.n_own + len(design.axes)], 2)

@@ -67,7 +67,7 @@ class Blocks:
         outcome: Outcome | None = None,
         design: Design | None = None,
         rows: np.ndarray | None = None,
-    ) -> "Blocks":
+    ) -> Blocks:
         """Return new blocks with another `outcome` or `design`, or of some `rows` alone."""
         outcome, matrix = self.outcome if outcome is None else outcome, self.matrix
         if rows is not None:

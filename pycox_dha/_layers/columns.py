@@ -36,7 +36,7 @@ class Columns:
     @classmethod
     def fit(
         cls, matrix: np.ndarray, is_dummy: np.ndarray, n_waves: int, n_numbers: int
-    ) -> tuple["Columns", np.ndarray]:
+    ) -> tuple[Columns, np.ndarray]:
         """Learn from a `matrix`, shape (n, p), and count each column's distinct values."""
         x = np.ascontiguousarray(matrix[:: 1 + len(matrix) // _MOST_ROWS].T)
         ordered, least, most = np.sort(x), matrix.min(axis=0), matrix.max(axis=0)
@@ -82,7 +82,7 @@ class Columns:
         n_waves, _, n_numbers = self.trends.shape
         return np.append(np.arange(len(self.centre)), np.tile(np.arange(n_numbers), n_waves))
 
-    def take(self, columns: np.ndarray, n_waves: int) -> "Columns":
+    def take(self, columns: np.ndarray, n_waves: int) -> Columns:
         """Return what applies to these `columns`, in rising order, and their first waves."""
         fields = {
             name: field[..., columns] for name, field in vars(self).items() if name != "trends"

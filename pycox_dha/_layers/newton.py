@@ -102,7 +102,7 @@ class Newton:
             other.run(4)
         return other.model()
 
-    def less(self, name: str) -> "Newton":
+    def less(self, name: str) -> Newton:
         """Return the fit without the kinds of this `name`, which is this one if they are all 0."""
         if not any(r.values[r.names == name].any() for r in self.regressions):
             return self
@@ -127,7 +127,7 @@ class Newton:
         (value, sums), best = self._sweep(self.blocks.first(n_blocks)), -np.inf
         for count in range(most + 1):
             earlier = self.regressions
-            steps = list(map(Regression.step, earlier, sums))
+            steps = list(map(Regression.step, earlier, sums, strict=True))
             self.quadratics = [s.quadratic for s in steps]
             self.information, freedom = (
                 [s.information for s in sums],
@@ -153,7 +153,9 @@ class Newton:
                 )
                 if value - before + saved > -1 - 3 * slight:
                     break
-                self.regressions = list(map(Regression.towards, self.regressions, earlier))
+                self.regressions = list(
+                    map(Regression.towards, self.regressions, earlier, strict=True)
+                )
             else:
                 break
         self.regressions = [

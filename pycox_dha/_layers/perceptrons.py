@@ -46,7 +46,7 @@ class Ramps:
     numbers: Any
 
     @classmethod
-    def of(cls, columns: Columns, used: np.ndarray) -> "Ramps":
+    def of(cls, columns: Columns, used: np.ndarray) -> Ramps:
         """Return the standardised columns `used`, and six ramps between each one's quantiles.
 
         With those, one linear layer can draw any piecewise-linear effect.
@@ -85,7 +85,7 @@ class Perceptrons:
     n_causes: int
 
     @classmethod
-    def of_deep_surv(cls, state: Mapping[str, np.ndarray]) -> "Perceptrons":
+    def of_deep_surv(cls, state: Mapping[str, np.ndarray]) -> Perceptrons:
         """Return the Cox estimator's net, given its torch `state`: `Features`, then SiLU layers."""
         centre, factor = state["0.center"], state["0.scale"]
         numbers = np.array([factor, -centre * factor, 0 * factor - _LIMIT, 0 * factor + _LIMIT])
@@ -101,7 +101,7 @@ class Perceptrons:
             forward(self.ramps(matrix), self.weights[:-1], self.biases[:-1], activation)
         )
 
-    def member(self, k: int) -> "Perceptrons":
+    def member(self, k: int) -> Perceptrons:
         """Return one of the nets alone."""
         weights, biases = ([p[k : k + 1] for p in part] for part in (self.weights, self.biases))
         return replace(self, weights=weights, biases=biases)

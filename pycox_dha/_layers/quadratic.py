@@ -25,7 +25,7 @@ class Quadratic(NamedTuple):
     level_hessian: Any
     cross: np.ndarray
 
-    def without(self, part: "Quadratic") -> "Quadratic":
+    def without(self, part: Quadratic) -> Quadratic:
         """Return the quadratic of the rows that are not in `part`."""
         return Quadratic(*(whole - some for whole, some in zip(self, part, strict=True)))
 

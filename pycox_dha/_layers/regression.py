@@ -128,12 +128,12 @@ class Regression:
         """Return the quadratic of `sums` that were taken at these values."""
         return sums.quadratic(self.values[self.solved], self.levels)
 
-    def penalty(self, other: "Regression") -> float:
+    def penalty(self, other: Regression) -> float:
         """Return minus the log of this one's prior at the `other`'s values."""
         own, levels = other.values**2 / self.variances, other.levels**2 / self.level_variances
         return (own.sum() + levels.sum()) / 2
 
-    def towards(self, earlier: "Regression") -> Self:
+    def towards(self, earlier: Regression) -> Self:
         """Return this with a third of the step that led here from `earlier`."""
         values, levels = self.values + 2 * earlier.values, self.levels + 2 * earlier.levels
         active = np.union1d(self.active, earlier.active)
@@ -169,7 +169,7 @@ class Regression:
         values[solved], levels = quadratic.top(self.variances[solved], self.level_variances)
         return replace(self, values=values, levels=levels)
 
-    def step(self, sums: Sums) -> "Step":
+    def step(self, sums: Sums) -> Step:
         """Return Newton's step from `sums` at these values, with the priors set again."""
         quadratic, solved, new = self.quadratic(sums), self.solved, self
         score, curvature = np.zeros((2, len(self.values)))

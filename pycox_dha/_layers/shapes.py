@@ -28,7 +28,7 @@ class Shapes:
     n_smooth: int
 
     @classmethod
-    def on(cls, scale: TimeScale, outcome: Outcome) -> "Shapes":
+    def on(cls, scale: TimeScale, outcome: Outcome) -> Shapes:
         """Return the shapes, on a clock with as many nodes as the events can inform.
 
         Nodes are evenly spaced between the events' ranks and the log of the clock. The waves are

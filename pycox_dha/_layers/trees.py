@@ -64,7 +64,7 @@ class Trees:
         return result
 
     @classmethod
-    def mean(cls, members: list["Trees"]) -> "Trees":
+    def mean(cls, members: list[Trees]) -> Trees:
         """Return the mean of the `members`."""
         columns, thresholds, masks, causes = (
             np.hstack([getattr(m, name) for m in members])

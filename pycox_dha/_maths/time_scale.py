@@ -77,7 +77,7 @@ class TimeScale:
     tail: float = 1.0
 
     @classmethod
-    def fit(cls, outcome: Outcome, kind: str, n_causes: int) -> "TimeScale":
+    def fit(cls, outcome: Outcome, kind: str, n_causes: int) -> TimeScale:
         """Estimate the scale from a validated outcome, allowing for entry and weights."""
         weights = outcome.weights_or_one
         if not weights.all():
@@ -127,12 +127,12 @@ class TimeScale:
             _tail(knots, levels, cohort.ties),
         )
 
-    def with_nodes(self, readings: np.ndarray) -> "TimeScale":
+    def with_nodes(self, readings: np.ndarray) -> TimeScale:
         """Return the same clock, with these `nodes` besides its ends and those of its jumps."""
         end = self.levels[-1]
         return replace(self, grid=np.union1d(np.clip(readings, 0, end), [0, end]))
 
-    def with_spikes(self, spans: np.ndarray) -> "TimeScale":
+    def with_spikes(self, spans: np.ndarray) -> TimeScale:
         """Return the same clock, with jumps at both ends of the first `spans`, (k, 2), that fit."""
         jumps = self.jumps
         for span in spans:

@@ -28,7 +28,7 @@ class HarmonicWeights:
                 raise ValueError(f"{name} must be a number of at least {least}, but is {value!r}.")
 
     @classmethod
-    def strongest(cls, gamma: Gamma, eps: float) -> "HarmonicWeights":
+    def strongest(cls, gamma: Gamma, eps: float) -> HarmonicWeights:
         """Check a user's arguments, and return the weights that enough events would give."""
         if isinstance(gamma, str) and gamma != "auto":
             raise ValueError(f"gamma must be 'auto' or a number of at least 1, but is {gamma!r}.")

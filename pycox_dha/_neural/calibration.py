@@ -27,7 +27,7 @@ class Calibration:
     slopes: np.ndarray
 
     @classmethod
-    def none(cls, n_causes: int) -> "Calibration":
+    def none(cls, n_causes: int) -> Calibration:
         """Return the calibration that changes nothing."""
         return cls(np.zeros((3, n_causes)), np.empty(0), np.ones(1))
 
@@ -40,17 +40,17 @@ class Calibration:
             return self._pieces(f) @ f.new_tensor(self.slopes)
         return f if self.slopes[0] == 1 else f * self.slopes[0]
 
-    def scaled(self, factor: float) -> "Calibration":
+    def scaled(self, factor: float) -> Calibration:
         """Return the calibration that keeps this share of each departure from the cohort."""
         return replace(self, by_time=self.by_time * factor, slopes=self.slopes * factor)
 
-    def levelled(self, loss: Loss, f: Tensor, time: Tensor) -> "Calibration":
+    def levelled(self, loss: Loss, f: Tensor, time: Tensor) -> Calibration:
         """Fit `by_time`, so that expected and observed events agree over time."""
         terms = f.new_empty(*f.shape, 0)
         _, by_time = fit_terms(loss, self.link(f), terms, _powers(time), np.empty(0), 0)
         return replace(self, by_time=by_time)
 
-    def linked(self, loss: Loss, f: Tensor, time: Tensor, knots: np.ndarray) -> "Calibration":
+    def linked(self, loss: Loss, f: Tensor, time: Tensor, knots: np.ndarray) -> Calibration:
         """Fit everything, so that expected and observed events also agree at every risk."""
         terms, start = replace(self, knots=knots)._pieces(f), np.ones(len(knots) + 1)
         slopes, by_time = fit_terms(loss, 0 * f, terms, _powers(time), start, _SLOPE_PRIOR, 0.05, 3)
@@ -58,7 +58,7 @@ class Calibration:
 
     def through_cohort(
         self, f: Tensor, time: Tensor, clock: Tensor, offsets: Tensor
-    ) -> "Calibration":
+    ) -> Calibration:
         """Fit `by_time`, so that the survivors among these rows have the cohort's mean hazard.
 
         `f`, shape (n, M, n_causes), is the net's output at the `clock` readings, shape (M,).

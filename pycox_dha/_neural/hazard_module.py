@@ -61,7 +61,7 @@ class Head(nn.Module):
         self.correction.adapt(torch.empty(0, in_features), n_causes)
 
     @classmethod
-    def shaped_as(cls, weights: dict[str, Tensor]) -> "Head":
+    def shaped_as(cls, weights: dict[str, Tensor]) -> Head:
         """Return a head for a `HazardModule`'s stored `weights`, and never a larger one."""
         n_causes, in_features = weights["head.proportional.weight"].shape
         shapes = [weights[f"head.correction.{n}.weight"].shape for n in ("first", "shared.1")]

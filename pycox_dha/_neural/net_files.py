@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from os import PathLike
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -25,7 +25,6 @@ from pycox_dha._torch.layers import ACTIVATIONS
 from pycox_dha._torch.modes import plain
 from pycox_dha.nets import ConcatNet, SequenceEncoder, TwoTowerNet
 
-Net = TypeVar("Net", bound=nn.Module)
 File = str | PathLike[str] | BinaryIO
 # Layers keep their sizes, which are often NumPy's numbers.
 _NUMBERS: list[Any] = [
@@ -68,7 +67,9 @@ def rebuild(description: dict[str, Any] | None, weights: dict[str, Tensor]) -> n
     return build_for(weights, lambda: kind(**arguments).to(dtype), arguments.get("depth", 0))
 
 
-def build_for(weights: Mapping[str, Any], build: Callable[[], Net], depth: int) -> Net:
+def build_for[Net: nn.Module](
+    weights: Mapping[str, Any], build: Callable[[], Net], depth: int
+) -> Net:
     """Call `build`, once a trial without memory shows that `weights` fill its `depth` layers."""
     needed = math.inf
     if depth <= len(weights):

@@ -22,7 +22,7 @@ class _Labelled(tuple[Tensor, Tensor]):
 
     labels: Any
 
-    def to(self, device: object) -> "_Labelled":
+    def to(self, device: object) -> _Labelled:
         return self  # torchtuples moves a batch in this way, and this one is in place
 
 

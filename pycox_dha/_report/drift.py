@@ -25,7 +25,7 @@ class Profile(NamedTuple):
     shares: dict[str, float] | None = None
 
     @classmethod
-    def of(cls, column: pd.Series, has_levels: bool) -> "Profile":
+    def of(cls, column: pd.Series, has_levels: bool) -> Profile:
         """Describe some rows."""
         if has_levels:
             return cls(column.isna().mean(), shares=level_shares(column))
@@ -119,7 +119,7 @@ def _categories(column: pd.Series, now: Profile, then: Profile | None) -> tuple[
     drift, new = np.nan, new.reindex(old.index, fill_value=0)
     if then is not None:
         others = 1 - now.gaps - new.sum(), 1 - then.gaps - old.sum()
-        drift = max([_shift(*others), *map(_shift, new, old)])
+        drift = max([_shift(*others), *map(_shift, new, old, strict=True)])
     return Cell(here or "only rare levels"), Cell(there), drift
 
 

@@ -1,7 +1,6 @@
 """Evidence on whether a column was known at the start of follow-up, or gives its outcome away."""
 
 from collections.abc import Hashable
-from typing import TypeVar
 
 import numpy as np
 import pandas as pd
@@ -11,7 +10,6 @@ from pycox_dha._data.outcome import Outcome
 from pycox_dha._data.subjects import SAME_ORDER, rank_correlation
 from pycox_dha._maths.risk_sets import RiskSets
 
-_Key = TypeVar("_Key", bound=Hashable)
 _IMPOSSIBLE = 10  # expected exits, of which a value known at entry would not see none
 _BANDS = 20  # of a column's values, each with its own end of follow-up
 
@@ -50,7 +48,7 @@ def leaks(x: np.ndarray, outcome: Outcome, events: np.ndarray, censorings: np.nd
     return rules_out(is_event, events) or (values.max() == 1 and rules_out(~is_event, censorings))
 
 
-def adding_up_to(times: np.ndarray, columns: dict[_Key, np.ndarray]) -> set[_Key]:
+def adding_up_to[Key: Hashable](times: np.ndarray, columns: dict[Key, np.ndarray]) -> set[Key]:
     """Return the columns of which `times` is a linear function, such as a first and a last date."""
     if len(times) < 2 * len(columns) + 10 or not np.ptp(times):
         return set()

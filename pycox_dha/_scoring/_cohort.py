@@ -196,7 +196,7 @@ class Sample:
         self.has_ended = self.study.is_event & (self.outcome.durations <= time)
         self.is_case = self.has_ended & (cause is None or self.outcome.events == cause)
 
-    def within(self, copies: np.ndarray) -> "Sample":
+    def within(self, copies: np.ndarray) -> Sample:
         """Return the sample of so many copies of each row, with its own product-limit estimate."""
         return Sample(
             Cohort(self.study, self.mass * copies), self.time, self.cause, self.n_excluded

@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from sklearn.model_selection import RepeatedKFold, RepeatedStratifiedKFold
@@ -13,7 +13,7 @@ from pycox_dha._data.subjects import likely_subjects
 from pycox_dha._scoring._hosts import Rows, as_arrays
 
 Split = tuple[np.ndarray, np.ndarray]
-Folds: TypeAlias = Any  # a number, any object with scikit-learn's `split`, or the splits
+type Folds = Any  # a number, any object with scikit-learn's `split`, or the splits
 
 
 def make_splits(

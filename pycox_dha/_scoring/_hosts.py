@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,8 +12,8 @@ from scipy.sparse import issparse
 from pycox_dha._data.checks import as_numbers, as_pandas, check_aligned
 
 # The hosts' models share no class or method, and neither do the inputs that they take.
-Model: TypeAlias = Any  # a fitted or unfitted model of any package, or its predictions
-Rows: TypeAlias = Any  # a table, an array, a tensor, or a tuple of them
+type Model = Any  # a fitted or unfitted model of any package, or its predictions
+type Rows = Any  # a table, an array, a tensor, or a tuple of them
 
 PYCOX_PROPORTIONAL = ("CoxPH", "CoxPHSorted", "CoxCC")
 SKSURV_SCORERS = (

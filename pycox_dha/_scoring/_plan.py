@@ -43,7 +43,7 @@ class Plan(NamedTuple):
         """Tell whether some metric takes this kind of prediction."""
         return any(METRICS[name].reads == kind for name in self.metrics)
 
-    def without(self, *kinds: str) -> "Plan":
+    def without(self, *kinds: str) -> Plan:
         """Return the plan less the metrics that take these kinds of prediction."""
         names = tuple(name for name in self.metrics if METRICS[name].reads not in kinds)
         return self._replace(metrics=names, grid=self.grid[: 0 if "grid" in kinds else None])

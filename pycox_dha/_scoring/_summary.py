@@ -63,7 +63,7 @@ def summarize(
     spread = table["std"] * np.sqrt(1 / table["n_folds"] + overlap)
     reach = stdtrit(table["n_folds"] - 1, (1 + level) / 2) * spread
     metrics = table.reset_index().get("metric", [None] * len(table))
-    table[["lower", "upper"]] = list(map(_limits, metrics, table["mean"], reach))
+    table[["lower", "upper"]] = list(map(_limits, metrics, table["mean"], reach, strict=True))
 
     gap = folds["difference"].agg(["mean", "std", "count"])
     error = gap["std"] * np.sqrt(1 / gap["count"] + overlap)

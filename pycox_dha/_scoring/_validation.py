@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -41,7 +41,7 @@ from pycox_dha._scoring._plan import reached
 from pycox_dha._scoring._predictions import Predictions, check_causes
 from pycox_dha._scoring._predictors import Predictors
 
-CensoringChoice: TypeAlias = Any  # "auto", "km", columns, each row's end of follow-up, or a model
+type CensoringChoice = Any  # "auto", "km", columns, each row's end of follow-up, or a model
 _ROUNDING = 2.5e-7  # of a time that was once in single precision
 
 

@@ -136,7 +136,7 @@ class InputSpec:
     kinds: list[str]
 
     @classmethod
-    def of(cls, input: Any, net: nn.Module, one_batch: bool = False) -> "InputSpec":
+    def of(cls, input: Any, net: nn.Module, one_batch: bool = False) -> InputSpec:
         """Describe the training `input`, or the first batch of it."""
         first = next(iter(input)) if isinstance(input, DataLoader) else input
         parts = [as_pandas(part) for part in leaves(first)]
@@ -156,14 +156,16 @@ class InputSpec:
             kinds,
         )
 
-    def retyped(self, input: Any) -> Iterator["InputSpec"]:
+    def retyped(self, input: Any) -> Iterator[InputSpec]:
         """Yield this description, and then those that read whole numbers or booleans otherwise."""
         arrays = (_numbers(as_pandas(part)) for part in leaves(input))
         choices = [
             dict.fromkeys([k, _kind(a), "f"]) for k, a in zip(self.kinds, arrays, strict=True)
         ]
         every = itertools.islice(itertools.product(*choices), 256)
-        for kinds in sorted(every, key=lambda kinds: sum(map(operator.ne, kinds, self.kinds))):
+        for kinds in sorted(
+            every, key=lambda kinds: sum(map(operator.ne, kinds, self.kinds, strict=True))
+        ):
             yield replace(self, kinds=list(kinds))
 
     def convert(self, input: Any, dtype: torch.dtype) -> Inputs:

@@ -1,14 +1,12 @@
 """Training batches, from rows in memory or from a stream."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from pycox_dha._torch.inputs import Inputs, map_tensors
-
-T = TypeVar("T")
 
 
 class Batch(NamedTuple):
@@ -57,7 +55,7 @@ class MemoryBatches:
         return Batch(map_tensors(pick, inputs), labels, map_tensors(pick, extras))
 
 
-class StreamBatches(Generic[T]):
+class StreamBatches[T]:
     """A user's loader, each batch checked and moved by `prepare` as it is read."""
 
     def __init__(self, loader: Iterable[Any], prepare: Callable[[Any], T]) -> None:

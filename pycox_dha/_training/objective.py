@@ -46,7 +46,7 @@ class Rows(NamedTuple):
     outcome: Outcome
     extras: Inputs = ()
 
-    def take(self, rows: Positions, outcome: Outcome | None = None) -> "Rows":
+    def take(self, rows: Positions, outcome: Outcome | None = None) -> Rows:
         """Return these rows, with `outcome` if that has been taken already."""
         outcome = self.outcome.take(rows) if outcome is None else outcome
         return Rows(take_rows(self.inputs, rows), outcome, take_rows(self.extras, rows))

@@ -3,14 +3,13 @@
 import atexit
 import os
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-T = TypeVar("T")
 Scoring = Callable[[Any], dict[str, Tensor]]
 
 
@@ -50,7 +49,7 @@ class Ranks:
         if self.size > 1 and "gloo" not in dist.get_backend():
             self._group = dist.new_group(backend="gloo")
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Return every process's `value`, by rank."""
         values = [value] * self.size
         if self.size > 1:
@@ -81,7 +80,7 @@ class Ranks:
             for buffer in module.buffers():
                 dist.broadcast(buffer, 0)
 
-    def in_step(
+    def in_step[T](
         self, batches: Iterable[T], stopped: Callable[[], bool]
     ) -> Iterator[tuple[T, float]]:
         """Yield ``(batch, share)`` until every process runs out, or one has `stopped`.

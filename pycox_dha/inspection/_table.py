@@ -6,7 +6,6 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from importlib import import_module
-from typing import TypeAlias
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -26,7 +25,7 @@ from pycox_dha._scoring._hosts import Model, Rows, columns_read, comes_from, unw
 from pycox_dha._scoring._predictions import Predictions, own_times
 
 # Some columns, or names for sets of columns that go together.
-Columns: TypeAlias = Sequence[Hashable] | Mapping[Hashable, Sequence[Hashable]] | None
+type Columns = Sequence[Hashable] | Mapping[Hashable, Sequence[Hashable]] | None
 
 MOST_CELLS = 2 * 10**10  # of all the tables that one call puts to a model
 _MADE_UP = "\0no such level"
@@ -156,7 +155,7 @@ class Table:
         with warnings.catch_warnings(record=True, action="always") as caught:
             try:
                 answer = self.predictions(self.with_value(column, value, slice(1))).at(times)
-            except (ValueError, KeyError):
+            except ValueError, KeyError:
                 return None
         # formulaic, scikit-learn's encoders and this package's all warn of an unknown level.
         return None if any(_OBJECTS.search(str(each.message)) for each in caught) else answer

@@ -1,7 +1,6 @@
 """Figures of the tables of `evaluation`."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -19,7 +18,7 @@ from pycox_dha.plotting._axes import (
     wrap,
 )
 
-Tables: TypeAlias = pd.DataFrame | Mapping[Hashable, pd.DataFrame]
+type Tables = pd.DataFrame | Mapping[Hashable, pd.DataFrame]
 _HISTOGRAM = 0.16  # of the axes' height
 _LINES = ("-", "--", "-.", ":")  # so that the series can be told apart in grey print
 _MARKERS = "os^D"
