@@ -17,7 +17,11 @@ NUMBER_KINDS = ("integer", "floating", "mixed-integer-float", "decimal", "boolea
 
 
 class ExtrapolationWarning(UserWarning):
-    """A prediction was asked for further ahead than the training data can speak to."""
+    """A prediction was asked for at a time that the training rows cannot speak to.
+
+    That is past their follow-up, before their first entry, or far further ahead than their
+    covariates usually stayed the same.
+    """
 
 
 def warn(message: str, category: type[Warning]) -> None:

@@ -30,25 +30,26 @@ def landmark_table(
 
     Parameters
     ----------
-    X : table or matrix of n rows
+    X : table or array of n rows
         The covariates, as known at each row's entry.
-    y
+    y : table or Target of n rows
         The rows' ``entry``, ``duration`` and ``event``, and optionally ``weights``.
-    groups : shape (n,)
+    groups : array of shape (n,)
         The subject of each row.
-    landmarks : optional
+    landmarks : array, optional
         The times to forecast from. The default is each row's own entry, which is every visit.
-    window : optional
+    window : float, optional
         How far ahead to look. Follow-up is censored there, and at any gap between a subject's rows.
 
     Returns
     -------
-    X
-        With a last column ``"landmark"``, which new rows need too. A matrix stays a matrix.
-    y : DataFrame
-        ``duration``, counted from the landmark, and ``event``.
-    groups : Series
-        Give it to `fit` and to `evaluation`, so that a subject's rows stay together.
+    X : DataFrame or ndarray of m rows
+        The covariates, with a last column ``"landmark"``, which new rows need too. An array stays
+        an array.
+    y : DataFrame of m rows
+        ``duration``, counted from the landmark, ``event``, and any ``weights``.
+    groups : Series of shape (m,)
+        The subjects. Give it to ``fit`` and to `evaluation`, so that each one's rows stay together.
     """
     check_aligned(X, y, groups)
     frame = as_frame(X)

@@ -30,18 +30,18 @@ _BOUNDS = {"lower": "durations", "upper": "upper", **_OPTIONAL}
 
 
 class Target(NamedTuple):
-    """The outcome of each row, observed over ``(entry, duration]``.
+    """The outcome of n rows, as a named tuple. A row is at risk over ``(entry, duration]``.
 
-    Attributes
+    Parameters
     ----------
-    durations : shape (n,)
-        Time of the event or of censoring, counted from the origin and not from `entry`.
-    events : shape (n,)
-        0 for censoring, otherwise the cause, from 1 to ``n_causes``.
-    entry : shape (n,), optional
-        Time at which the row came under observation. The default is 0.
-    weights : shape (n,), optional
-        Non-negative sampling weights.
+    durations : array of shape (n,)
+        The time of the event or of censoring, counted from the origin and not from `entry`.
+    events : array of shape (n,)
+        0 for censoring, and otherwise the cause, counted from 1.
+    entry : array of shape (n,), optional
+        When the row came under observation. The default is 0.
+    weights : array of shape (n,), optional
+        Sampling weights, none of them negative.
     """
 
     durations: Any
@@ -50,7 +50,18 @@ class Target(NamedTuple):
     weights: Any = None
 
     def take(self, rows: Any) -> Target:
-        """Return the rows picked by a NumPy or torch index."""
+        """Pick some rows of every field.
+
+        Parameters
+        ----------
+        rows : index
+            Positions, a slice or a mask, as NumPy or torch takes them.
+
+        Returns
+        -------
+        Target
+            The outcome of those rows.
+        """
         return Target(*(None if field is None else field[rows] for field in self))
 
 

@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 from sksurv.base import SurvivalAnalysisMixin
 from sksurv.functions import StepFunction
 
-from pycox_dha._curves.errors import Interval
+from pycox_dha._curves.interval_methods import IntervalMethods
 from pycox_dha._curves.query import Query
 from pycox_dha._curves.scope import Scope
 from pycox_dha._data.checks import as_pandas, check_aligned, listed, per_row, warn_if_counts
@@ -40,7 +40,7 @@ class AtTimes(StepFunction):
         return super().__call__(x)
 
 
-class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
+class SurvivalEstimator(IntervalMethods, SurvivalAnalysisMixin, BaseEstimator):
     """A table encoder in front of a model. Subclasses supply the model."""
 
     random_state: Seed
@@ -57,22 +57,28 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
         *,
         frequency: ArrayLike | None = None,
     ) -> Self:
-        """Fit the encoding and the model.
+        """Fit the model. A fit that fails leaves the earlier one in place.
 
         Parameters
         ----------
-        X : DataFrame or array of shape (n, columns)
-            Numbers, booleans, text and categories, with or without gaps.
-        y
-            scikit-survival's structured array, or a DataFrame with ``duration``, ``event`` and
-            optionally ``entry``. For DHA, ``lower`` and ``upper`` may take the place of
-            ``duration``.
-        sample_weight : shape (n,), optional
-            Non-negative sampling weights. Only their ratios matter.
-        groups : shape (n,), optional
-            The subject of each start-stop row.
-        frequency : shape (n,), optional
+        X : table or array of n rows
+            The covariates: numbers, booleans, text and categories, with or without missing values.
+            A table may be from pandas, polars or pyarrow.
+        y : structured array or table of n rows
+            scikit-survival's array, or a table with ``duration``, ``event`` and optionally
+            ``entry``. `DHASurvivalAnalysis` also takes the bounds ``lower`` and ``upper`` in place
+            of ``duration``.
+        sample_weight : array of shape (n,), optional
+            Sampling weights. Only their ratios matter, and 0 drops a row.
+        groups : array of shape (n,), optional
+            The subject of each row, if some subjects have several rows.
+        frequency : array of shape (n,), optional
             How many identical people each row stands for. The fit is that of the repeated rows.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
         """
         if y is None:
             raise ValueError("fit requires y to be passed, but the target y is None.")
@@ -105,7 +111,7 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
 
     @property
     def encoder_(self) -> TableEncoder:
-        """What turns a table into the model's matrix."""
+        """What turns a table into the model's matrix: it imputes, scales and codes levels."""
         return self._fitted.encoder
 
     @property
@@ -121,7 +127,22 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
         return np.array(self.encoder_.columns_, dtype=object)
 
     def score(self, X: Any, y: object, sample_weight: ArrayLike | None = None) -> float:
-        """Return Harrell's concordance of `predict`. A pair counts with both its weights."""
+        """Return Harrell's concordance between `predict` and the outcome.
+
+        Parameters
+        ----------
+        X : table or array of n rows
+            The covariates, with the columns that `fit` was given.
+        y : structured array or table of n rows
+            The outcome, as for `fit`.
+        sample_weight : array of shape (n,), optional
+            Sampling weights. A pair of rows counts with the product of its two.
+
+        Returns
+        -------
+        float
+            From 0 to 1, where 0.5 is chance.
+        """
         check_aligned(X, y, sample_weight)
         risk = self.predict(X)
         outcome = as_outcome(y, n_rows=len(risk), weights=sample_weight)
@@ -139,7 +160,30 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
         entry: ArrayLike | None = None,
         groups: ArrayLike | None = None,
     ) -> np.ndarray:
-        """Return the cumulative hazard. The arguments are as in `predict_survival_function`."""
+        """Predict the cumulative hazard, which is minus the log of survival.
+
+        Parameters
+        ----------
+        X : table or array of n rows
+            The covariates, with the columns that `fit` was given.
+        times : array of shape (T,), optional
+            The times to predict at, in any order. The default is `unique_times_`.
+        return_array : bool
+            Whether to return an array of values, rather than a function for each row.
+        conditional_after : float or array of shape (n,), optional
+            The time already survived. Times then count from there.
+        entry : array of shape (n,), optional
+            For covariates that change: when each row starts to hold. It holds until its subject's
+            next row.
+        groups : array of shape (n,), optional
+            With `entry`, the subject of each row. There is then one result for each subject, in
+            order of first appearance.
+
+        Returns
+        -------
+        ndarray
+            n functions of time, or with `return_array` values of shape (n, T).
+        """
         asked = conditional_after, entry, groups
         return self._curves(Query.cumulative_hazard, X, times, return_array, *asked)
 
@@ -153,20 +197,30 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
         entry: ArrayLike | None = None,
         groups: ArrayLike | None = None,
     ) -> np.ndarray:
-        """Return the probability of no event yet.
+        """Predict the chance of being free of any event at each time.
 
         Parameters
         ----------
-        X : DataFrame or array of shape (n, columns)
-        times
-            The default is `unique_times_`.
-        return_array
-            Whether to return an array of shape (n, times), or else one callable a row.
-        conditional_after : scalar or shape (n,), optional
-            The time already survived, from which `times` then count.
-        entry, groups : shape (n,), optional
-            Make the rows covariate paths: a row holds from its `entry` until its subject's next
-            row. There is one curve for each subject in `groups`, in order of first appearance.
+        X : table or array of n rows
+            The covariates, with the columns that `fit` was given.
+        times : array of shape (T,), optional
+            The times to predict at, in any order. The default is `unique_times_`.
+        return_array : bool
+            Whether to return an array of values, rather than a function for each row.
+        conditional_after : float or array of shape (n,), optional
+            The time already survived. Times then count from there.
+        entry : array of shape (n,), optional
+            For covariates that change: when each row starts to hold. It holds until its subject's
+            next row.
+        groups : array of shape (n,), optional
+            With `entry`, the subject of each row. There is then one result for each subject, in
+            order of first appearance.
+
+        Returns
+        -------
+        ndarray
+            n functions of time, or with `return_array` values of shape (n, T). Given `times`, a
+            function answers at those times only.
         """
         asked = conditional_after, entry, groups
         return self._curves(Query.survival, X, times, return_array, *asked)
@@ -181,20 +235,68 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
         entry: ArrayLike | None = None,
         groups: ArrayLike | None = None,
     ) -> np.ndarray:
-        """Return the chance of an event by one `horizon`, or by each row's, shape (n,).
+        """Predict the chance of an event by a horizon.
 
-        With a `cause`, that is its cumulative incidence.
+        Parameters
+        ----------
+        X : table or array of n rows
+            The covariates, with the columns that `fit` was given.
+        horizon : float or array of shape (n,)
+            How far ahead to look: one time for all rows, or one for each.
+        cause : int, optional
+            One of the competing causes, counted from 1. The default is any event.
+        conditional_after : float or array of shape (n,), optional
+            The time already survived. Times then count from there.
+        entry : array of shape (n,), optional
+            For covariates that change: when each row starts to hold. It holds until its subject's
+            next row.
+        groups : array of shape (n,), optional
+            With `entry`, the subject of each row. There is then one result for each subject, in
+            order of first appearance.
+
+        Returns
+        -------
+        ndarray of shape (n,)
+            The risks. With a `cause`, they are its cumulative incidence.
         """
         return self._query(X, conditional_after, entry, groups).risk(horizon, cause)
 
     def predict_quantile(
         self, X: Any, q: ArrayLike, *, conditional_after: ArrayLike | None = None
     ) -> np.ndarray:
-        """Return when the risk reaches `q`, or `inf` if not within follow-up: (n,) or (n, Q)."""
+        """Predict the time by which the risk of an event reaches `q`.
+
+        Parameters
+        ----------
+        X : table or array of n rows
+            The covariates, with the columns that `fit` was given.
+        q : float or array of shape (Q,)
+            Risks above 0 and below 1.
+        conditional_after : float or array of shape (n,), optional
+            The time already survived. Times then count from there.
+
+        Returns
+        -------
+        ndarray of shape (n,) or (n, Q)
+            The times, or ``inf`` where the risk stays below `q` throughout follow-up.
+        """
         return self._query(X, conditional_after).quantile(q)
 
     def predict_median(self, X: Any, conditional_after: ArrayLike | None = None) -> np.ndarray:
-        """Return `predict_quantile` at 0.5."""
+        """Predict the median time to an event.
+
+        Parameters
+        ----------
+        X : table or array of n rows
+            The covariates, with the columns that `fit` was given.
+        conditional_after : float or array of shape (n,), optional
+            The time already survived. Times then count from there.
+
+        Returns
+        -------
+        ndarray of shape (n,)
+            The times, or ``inf`` where survival stays above one half throughout follow-up.
+        """
         return self._query(X, conditional_after).quantile(0.5)
 
     def predict_restricted_mean(
@@ -206,54 +308,28 @@ class SurvivalEstimator(SurvivalAnalysisMixin, BaseEstimator):
         conditional_after: ArrayLike | None = None,
         discount: float = 0.0,
     ) -> np.ndarray:
-        """Return the mean event-free time up to one `horizon`, or each row's, shape (n,).
-
-        The default is the end of follow-up. With `conditional_after` there is no default. With a
-        `cause`, only its events count, so the rest of the horizon is the time lost to that cause.
-        `discount` is a continuous rate per unit of time: a moment t ahead counts exp(-discount t).
-        """
-        return self._query(X, conditional_after).restricted_mean(horizon, cause, discount)
-
-    def predict_risk_interval(
-        self,
-        X: Any,
-        times: ArrayLike,
-        level: float = 0.95,
-        *,
-        cause: int | None = None,
-        conditional_after: ArrayLike | None = None,
-    ) -> Interval:
-        """Return the risk by each of `times`, and its lower and upper limits: each (n, times).
-
-        The limits are for the true risk of people with these covariates, one time at a time.
+        """Predict the mean event-free time up to a horizon: the area under the survival curve.
 
         Parameters
         ----------
-        X : n rows
-        times : scalar or shape (times,)
-        level
-            The confidence level.
-        cause
-            One of the competing causes. The default is any event.
-        conditional_after : scalar or shape (n,), optional
-            The time already survived, from which `times` then count.
-        """
-        return self._query(X, conditional_after).risk_interval(times, level, cause)
+        X : table or array of n rows
+            The covariates, with the columns that `fit` was given.
+        horizon : float or array of shape (n,), optional
+            How far ahead to count. The default is the end of follow-up, but with
+            `conditional_after` it must be given.
+        cause : int, optional
+            One of the competing causes, counted from 1. The default is any event.
+        conditional_after : float or array of shape (n,), optional
+            The time already survived. Times then count from there.
+        discount : float
+            A continuous rate per unit of time: a moment ``t`` ahead counts ``exp(-discount * t)``.
 
-    def predict_restricted_mean_interval(
-        self,
-        X: Any,
-        horizon: ArrayLike | None = None,
-        level: float = 0.95,
-        *,
-        cause: int | None = None,
-        conditional_after: ArrayLike | None = None,
-        discount: float = 0.0,
-    ) -> Interval:
-        """Return `predict_restricted_mean`, and its lower and upper limits: each of shape (n,)."""
-        return self._query(X, conditional_after).restricted_mean_interval(
-            horizon, level, cause, discount
-        )
+        Returns
+        -------
+        ndarray of shape (n,)
+            The mean times. With a `cause`, each is the horizon less the time lost to that cause.
+        """
+        return self._query(X, conditional_after).restricted_mean(horizon, cause, discount)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -26,28 +26,37 @@ from pycox_dha._maths.weights import Gamma, HarmonicWeights
 class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
     """A Cox model, linear or DeepSurv, that attends to low-risk rows as much as to high-risk ones.
 
+    It takes a raw table, with text and missing values, and follows scikit-survival's conventions.
+
     Parameters
     ----------
-    hidden_layers
-        The width of each hidden layer. With none, the model is `HarmonicCoxFitter`'s, and
-        otherwise `HarmonicCoxPH`'s, which does not take delayed entry.
-    gamma, eps
-        The reweighting. ``gamma=1`` is none, and ``"auto"`` is up to 10, as far as the events
-        support it.
-    penalizer
-        The linear model's ridge penalty, as in lifelines. The default, ``0.01 / n``, only keeps
-        repeated columns and levels without events solvable.
-    device, random_state
-        The net's torch device and seed.
+    hidden_layers : sequence of int
+        The width of each hidden layer. With none, the model is `HarmonicCoxFitter`'s. With some, it
+        is `HarmonicCoxPH`'s net, which does not take delayed entry.
+    gamma : float or "auto"
+        The strength of harmonic reweighting, which gives low-risk rows more say. 1 is none, and
+        ``"auto"`` is up to 10, as far as the events support it.
+    eps : float
+        Caps the harmonic weight of the lowest risks. At 0 one outlier can take most of the weight.
+    penalizer : float, optional
+        The linear model's ridge penalty, as in lifelines. The default, 0.01 over the number of
+        subjects, only keeps repeated columns and levels without events solvable.
+    device : str, optional
+        The torch device on which a net trains. The default is the GPU if there is one.
+    random_state : int or RandomState, optional
+        Seeds a net. The linear model draws nothing.
 
     Attributes
     ----------
-    coef_ : Series
-        The linear model's log hazard ratios, per unit of each column of `X`.
     gamma_ : float
         The strength of reweighting that was used.
-    unique_times_ : shape (t,)
-        The default times of predictions.
+
+    Examples
+    --------
+    >>> from sksurv.datasets import load_gbsg2
+    >>> X, y = load_gbsg2()
+    >>> HarmonicCoxSurvivalAnalysis().fit(X, y).predict_risk(X[:3], 365).shape
+    (3,)
     """
 
     def __init__(
@@ -69,10 +78,12 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
 
     @property
     def unique_times_(self) -> np.ndarray:
+        """The default times of predictions, shape (T,)."""
         return self._fitted.model.times
 
     @property
     def coef_(self) -> pd.Series:
+        """The linear model's log hazard ratios, for each level or per unit of a column of `X`."""
         if not isinstance(coefficients := self._fitted.model.score, np.ndarray):
             raise AttributeError("A model with hidden layers has no coefficients.")
         per_unit = coefficients.copy()
@@ -80,7 +91,18 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
         return pd.Series(per_unit, self.encoder_.get_feature_names_out(), name="coef")
 
     def predict(self, X: Any) -> np.ndarray:
-        """Return the log partial hazard: higher is riskier."""
+        """Predict the log partial hazard, which ranks the rows.
+
+        Parameters
+        ----------
+        X : table or array of n rows
+            The covariates, with the columns that `fit` was given.
+
+        Returns
+        -------
+        ndarray of shape (n,)
+            Higher is riskier.
+        """
         matrix = self._matrix(X)
         return self._fitted.model.scores(matrix)
 

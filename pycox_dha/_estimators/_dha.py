@@ -36,39 +36,45 @@ class SmoothFunction(StepFunction):
 
 
 class DHASurvivalAnalysis(SurvivalEstimator):
-    """A log hazard in layers on DHA's clock, for a raw table, with nothing to tune.
+    """Deep Hazard Analysis for a raw table, with nothing to tune.
 
-    An additive layer is fitted by marginal likelihood. Trees and nets learn what it leaves, and
-    each stays only if it gains on held-out rows. `summary` says what was kept.
+    The log hazard is a sum of layers. The additive layer gives each column its own effect, which
+    may be curved and may change with time. Trees and nets learn what it leaves, and each stays only
+    if it predicts held-out rows better. `summary` says what was kept.
 
     Parameters
     ----------
-    layers
+    layers : str or sequence of str
         The layers to try: any of ``"additive"``, ``"pairs"`` (products of two columns, fitted with
         the additive layer), ``"trees"`` and ``"net"``. They are fitted in that order.
-    n_causes
+    n_causes : int
         The number of competing causes. Events are coded from 0 (censored) to `n_causes`.
-    gamma, eps
-        Harmonic-mean reweighting. ``gamma=1`` is none, and ``"auto"`` is up to 10, as far as the
-        events support it.
-    n_time_samples
-        Times drawn for each row in each of the net's training steps.
-    device
+    gamma : float or "auto"
+        The strength of harmonic reweighting, which gives low-risk rows more say. 1 is none, and
+        ``"auto"`` is up to 10, as far as the events support it.
+    eps : float
+        Caps the harmonic weight of the lowest risks. At 0 one outlier can take most of the weight.
+    n_time_samples : int
+        How many times are drawn for each row in each of the net's training steps.
+    device : str, optional
         The torch device on which the net trains. The default is the GPU if there is one.
-    verbose
+    verbose : bool
         Whether to show a progress bar.
-    random_state
+    random_state : int or RandomState, optional
         Seeds the net. The other layers draw nothing.
 
     Attributes
     ----------
-    layers_ : DataFrame
-        For each layer, whether it was ``kept``, its ``share``, its held-out ``gain`` in
-        log-likelihood with a standard ``error``, and in ``detail`` what it holds.
     gamma_ : float
         The strength of reweighting that was used.
-    unique_times_ : shape (t,)
-        The default times of predictions.
+
+    Examples
+    --------
+    >>> from sksurv.datasets import load_gbsg2
+    >>> X, y = load_gbsg2()
+    >>> model = DHASurvivalAnalysis(random_state=0).fit(X, y)
+    >>> model.predict_survival_function(X[:3], [365, 1825], return_array=True).shape
+    (3, 2)
     """
 
     _FUNCTION = SmoothFunction
@@ -102,26 +108,50 @@ class DHASurvivalAnalysis(SurvivalEstimator):
 
     @property
     def model_(self) -> LayeredHazard:
+        """The fitted log hazard. Its parts are not public: `layers_` describes them."""
         return self._fitted.model.hazard
 
     @property
     def unique_times_(self) -> np.ndarray:
+        """The default times of predictions, shape (T,)."""
         return self.model_.shapes.scale.index.copy()
 
     @property
     def layers_(self) -> pd.DataFrame:
+        """A table with a row for each layer.
+
+        It says whether the layer was ``kept``, its ``share`` of the model, its ``gain`` in held-out
+        log-likelihood with a standard ``error``, and in ``detail`` what it holds.
+        """
         columns = [field.name for field in fields(Record)]
         return pd.DataFrame(map(astuple, self._records), columns=columns).set_index("layer")
 
     def summary(self) -> str:
-        """Return a few lines on what the fit kept, and what each layer gained on held-out rows."""
+        """Describe what the fit kept, and what each layer gained on held-out rows.
+
+        Returns
+        -------
+        str
+            `layers_` as a few lines to print.
+        """
         check_is_fitted(self, "encoder_")
         if not self._records:
             return "A blend of nets from a file of format 1. Fit it again to have layers."
         return as_text(self._records)
 
     def predict(self, X: Any) -> np.ndarray:
-        """Return minus the mean event-free time within the follow-up: higher is riskier."""
+        """Predict minus the mean event-free time within follow-up, which ranks the rows.
+
+        Parameters
+        ----------
+        X : table or array of n rows
+            The covariates, with the columns that `fit` was given.
+
+        Returns
+        -------
+        ndarray of shape (n,)
+            Higher is riskier.
+        """
         return -self.predict_restricted_mean(X)
 
     def predict_hazard(
@@ -134,7 +164,30 @@ class DHASurvivalAnalysis(SurvivalEstimator):
         entry: ArrayLike | None = None,
         groups: ArrayLike | None = None,
     ) -> np.ndarray:
-        """Return the hazard of one `cause` or of any, per unit of time, shape (n, times)."""
+        """Predict the hazard: the rate of events among those still at risk.
+
+        Parameters
+        ----------
+        X : table or array of n rows
+            The covariates, with the columns that `fit` was given.
+        times : array of shape (T,), optional
+            The times to predict at, in any order. The default is `unique_times_`.
+        cause : int, optional
+            One of the competing causes, counted from 1. The default is any event.
+        conditional_after : float or array of shape (n,), optional
+            The time already survived. Times then count from there.
+        entry : array of shape (n,), optional
+            For covariates that change: when each row starts to hold. It holds until its subject's
+            next row.
+        groups : array of shape (n,), optional
+            With `entry`, the subject of each row. There is then one result for each subject, in
+            order of first appearance.
+
+        Returns
+        -------
+        ndarray of shape (n, T)
+            Events per unit of time.
+        """
         return self._query(X, conditional_after, entry, groups).hazard(times, cause)
 
     def predict_density(
@@ -146,7 +199,28 @@ class DHASurvivalAnalysis(SurvivalEstimator):
         entry: ArrayLike | None = None,
         groups: ArrayLike | None = None,
     ) -> np.ndarray:
-        """Return the density of the time to the first event, shape (n, times)."""
+        """Predict the density of the time to the first event: the hazard times survival.
+
+        Parameters
+        ----------
+        X : table or array of n rows
+            The covariates, with the columns that `fit` was given.
+        times : array of shape (T,), optional
+            The times to predict at, in any order. The default is `unique_times_`.
+        conditional_after : float or array of shape (n,), optional
+            The time already survived. Times then count from there.
+        entry : array of shape (n,), optional
+            For covariates that change: when each row starts to hold. It holds until its subject's
+            next row.
+        groups : array of shape (n,), optional
+            With `entry`, the subject of each row. There is then one result for each subject, in
+            order of first appearance.
+
+        Returns
+        -------
+        ndarray of shape (n, T)
+            Probability per unit of time.
+        """
         return self._query(X, conditional_after, entry, groups).density(times)
 
     def predict_cumulative_incidence(
@@ -158,7 +232,28 @@ class DHASurvivalAnalysis(SurvivalEstimator):
         entry: ArrayLike | None = None,
         groups: ArrayLike | None = None,
     ) -> np.ndarray:
-        """Return the probability of each cause by each time, shape (n, causes, times)."""
+        """Predict the chance of each competing cause by each time.
+
+        Parameters
+        ----------
+        X : table or array of n rows
+            The covariates, with the columns that `fit` was given.
+        times : array of shape (T,), optional
+            The times to predict at, in any order. The default is `unique_times_`.
+        conditional_after : float or array of shape (n,), optional
+            The time already survived. Times then count from there.
+        entry : array of shape (n,), optional
+            For covariates that change: when each row starts to hold. It holds until its subject's
+            next row.
+        groups : array of shape (n,), optional
+            With `entry`, the subject of each row. There is then one result for each subject, in
+            order of first appearance.
+
+        Returns
+        -------
+        ndarray of shape (n, n_causes, T)
+            The incidences, which with survival sum to 1.
+        """
         return self._query(X, conditional_after, entry, groups).expected_events(times, None)
 
     def predict_expected_events(
@@ -171,14 +266,47 @@ class DHASurvivalAnalysis(SurvivalEstimator):
         entry: ArrayLike | None = None,
         groups: ArrayLike | None = None,
     ) -> np.ndarray:
-        """Return the expected number of recurrent events, shape (n, causes, times).
+        """Predict how many recurrent events to expect by each time.
 
-        `terminal` lists the causes, such as death, after which nothing more can happen.
+        Parameters
+        ----------
+        X : table or array of n rows
+            The covariates, with the columns that `fit` was given.
+        times : array of shape (T,), optional
+            The times to predict at, in any order. The default is `unique_times_`.
+        terminal : iterable of int
+            The causes, such as death, after which nothing more can happen.
+        conditional_after : float or array of shape (n,), optional
+            The time already survived. Times then count from there.
+        entry : array of shape (n,), optional
+            For covariates that change: when each row starts to hold. It holds until its subject's
+            next row.
+        groups : array of shape (n,), optional
+            With `entry`, the subject of each row. There is then one result for each subject, in
+            order of first appearance.
+
+        Returns
+        -------
+        ndarray of shape (n, n_causes, T)
+            The expected counts.
         """
         return self._query(X, conditional_after, entry, groups).expected_events(times, terminal)
 
     def log_likelihood(self, X: Any, y: object) -> np.ndarray:
-        """Return each row's log-likelihood, in the unit of the durations, shape (n,)."""
+        """Return the log-likelihood of each row's outcome under the model.
+
+        Parameters
+        ----------
+        X : table or array of n rows
+            The covariates, with the columns that `fit` was given.
+        y : structured array or table of n rows
+            The outcome, as for `fit`.
+
+        Returns
+        -------
+        ndarray of shape (n,)
+            Higher is better. The values depend on the unit of the durations.
+        """
         check_aligned(X, y)
         query = self._query(X)
         outcome = as_outcome(
@@ -193,7 +321,20 @@ class DHASurvivalAnalysis(SurvivalEstimator):
     def score(self, X: Any, y: object, sample_weight: ArrayLike | None = None) -> float:
         """Return Harrell's concordance, or the mean log-likelihood where that is not valid.
 
-        That is for a model fitted with several causes, with `entry` or with intervals.
+        Parameters
+        ----------
+        X : table or array of n rows
+            The covariates, with the columns that `fit` was given.
+        y : structured array or table of n rows
+            The outcome, as for `fit`.
+        sample_weight : array of shape (n,), optional
+            Sampling weights. Only their ratios matter, and 0 drops a row.
+
+        Returns
+        -------
+        float
+            Higher is better. It is the log-likelihood for a model fitted with several causes,
+            delayed entry or interval censoring.
         """
         if not hasattr(self, "model_") or self._ranked:
             return super().score(X, y, sample_weight)

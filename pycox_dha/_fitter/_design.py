@@ -65,6 +65,11 @@ class Design:
         return list(self.typical)
 
     @property
+    def text(self) -> str | None:
+        """The formula as the user wrote it, if there is one."""
+        return None if self.formula is None else self.formula.text
+
+    @property
     def names(self) -> Sequence[Hashable]:
         """The names of the covariates."""
         return self.columns if self.formula is None else self.formula.names

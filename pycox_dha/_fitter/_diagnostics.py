@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from pycox_dha._data.checks import listed
+from pycox_dha._data.checks import listed, select_columns
 from pycox_dha._fitter._equation import Point
-from pycox_dha._fitter._fit import Fit, build_equation
+from pycox_dha._fitter._fit import Fit, build_equation, run_fit
 from pycox_dha._fitter._host import HazardCheck
 from pycox_dha._fitter._predict import by_stratum, log_risks
 from pycox_dha._fitter._sample import Sample
@@ -61,7 +61,7 @@ def residuals(fit: Fit, df: pd.DataFrame, kind: str) -> pd.DataFrame:
 def hazard_check(fit: Fit, df: pd.DataFrame) -> HazardCheck:
     """Return the unweighted fit, with a row for each person, for lifelines' test.
 
-    Under sampling weights it gets the residuals' own variance, which keeps the test's level.
+    Under sampling weights it gets the residuals' own variance, which keeps the test's size.
     """
     fit = fit.without_reweighting()
     point = training_point(fit, df)
@@ -75,6 +75,25 @@ def hazard_check(fit: Fit, df: pd.DataFrame) -> HazardCheck:
     durations, covariates = sample.outcome.durations[rows], fit.design.matrix(sample.df)[rows]
     params = pd.Series(fit.estimate.params, fit.covariates)
     return HazardCheck(durations, is_event[rows], covariates, scaled, params, errors)
+
+
+def followup_ratios(fit: Fit, df: pd.DataFrame, times: np.ndarray) -> pd.DataFrame:
+    """Fit the model again with follow-up cut at each time, and return the hazard ratios, (T, p)."""
+    sample = Sample.read(df, fit.roles)
+    outcome = sample.outcome
+    rows = select_columns(sample.df, [*fit.design.columns, *fit.roles.columns]).copy()
+    roles = replace(fit.roles, event=object()) if fit.roles.event is None else fit.roles
+    ratios, gammas = {}, {}
+    for time in np.sort(times).tolist():
+        rows[roles.duration] = np.minimum(outcome.durations, time)
+        rows[roles.event] = outcome.events * (outcome.durations <= time)
+        entered = rows if outcome.entry is None else rows[outcome.entry < time]
+        cut = run_fit(entered, fit.settings, roles, formula=fit.design.text)
+        ratios[time] = pd.Series(np.exp(cut.estimate.params), cut.covariates)
+        gammas[time] = cut.estimate.gamma
+    table = pd.DataFrame(ratios).T
+    table.attrs["gamma"] = gammas
+    return table
 
 
 def training_point(fit: Fit, df: pd.DataFrame) -> Point:

@@ -132,12 +132,12 @@ def run_fit(
     settings: Settings,
     roles: Roles,
     *,
-    formula: str | None,
-    robust: bool | None,
-    initial_point: ArrayLike | None,
-    timeline: np.ndarray | None,
-    fit_options: Mapping[str, float] | None,
-    show_progress: bool,
+    formula: str | None = None,
+    robust: bool | None = None,
+    initial_point: ArrayLike | None = None,
+    timeline: np.ndarray | None = None,
+    fit_options: Mapping[str, float] | None = None,
+    show_progress: bool = False,
 ) -> Fit:
     """Validate `df`, then fit it without and with the weights."""
     started = datetime.now(UTC).strftime("%Y-%m-%d %H:%M:%S UTC")

@@ -1,5 +1,6 @@
 """The additive layer once it is fitted: a function of each column, any pairs, and levels."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -70,7 +71,7 @@ class Additive:
         own[..., :p] += axes @ design.axes
         paired, needed = pairs.any(axis=(0, 1)), np.flatnonzero(own.any(axis=(0, 1)))
         kept = np.union1d(origins[needed], design.pairs[:, paired])
-        n_waves = -(-max(needed.max(initial=0) + 1 - p, 0) // max(q, 1))
+        n_waves = math.ceil(max(int(needed.max(initial=0)) + 1 - p, 0) / max(q, 1))
         own = own[..., np.flatnonzero(np.isin(origins[: p + n_waves * q], kept))]
         smaller = Design(
             design.used[kept],

@@ -29,10 +29,15 @@ _MODELS = (*_NEURAL, "DHASurvivalAnalysis", "HarmonicCoxSurvivalAnalysis", "Harm
 
 
 def save(model: object, path: str | os.PathLike[str]) -> None:
-    """Write a fitted model of this package to one file.
+    """Write a fitted model to one file, which holds no pickle and no training rows.
 
-    The file holds no pickle and no training rows. It replaces an earlier one at `path` only once
-    it is complete.
+    Parameters
+    ----------
+    model : fitted model
+        A `DHA`, `HarmonicCoxPH`, `HarmonicCoxFitter`, `DHASurvivalAnalysis` or
+        `HarmonicCoxSurvivalAnalysis`. A subclass or a ``Pipeline`` can only be pickled.
+    path : str or path
+        The file to write. An earlier one is replaced only once the new one is complete.
     """
     save_with_roles(model, path, None)
 
@@ -64,13 +69,23 @@ def load(
 
     Parameters
     ----------
-    path
-        The file.
-    net
+    path : str or path
+        The file to read.
+    net : torch.nn.Module, optional
         For a `DHA` or `HarmonicCoxPH` on a net of your own, a net of the same shape. It receives
         the stored weights. The nets in `pycox_dha.nets` are rebuilt without this.
-    device
+    device : torch.device or str, optional
         Where a net is to run, wherever it was trained. The default is the GPU if there is one.
+
+    Returns
+    -------
+    fitted model
+        Of the class that was saved.
+
+    Raises
+    ------
+    ValueError
+        If the file is damaged, or was written by a later release.
     """
     kind, state, _ = read(path)
     if net is not None and kind not in _NEURAL:
