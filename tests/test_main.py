@@ -1,11 +1,16 @@
 import re
+import runpy
+from dataclasses import replace
+from pathlib import Path
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
 
 from pycox_dha import datasets
 from pycox_dha.__main__ import main
+from pycox_dha._cli import demo
 from pycox_dha._cli.arguments import parse
 from pycox_dha._cli.compare import _load
 
@@ -19,9 +24,74 @@ def rows():
     return pd.DataFrame(columns | {"duration": days, "event": 1 - stayed})
 
 
-def test_the_default_run_scores_dha_beside_cox_and_writes_nothing(capsys, tmp_path, monkeypatch):
+@pytest.fixture(scope="module")
+def found():
+    return demo.study()
+
+
+@pytest.fixture
+def run_demo(capsys, monkeypatch):
+    def run_demo(found):
+        monkeypatch.setattr(demo, "study", lambda: found)
+        main([])
+        printed = capsys.readouterr()
+        assert not printed.err
+        assert max(map(len, printed.out.splitlines())) <= 96
+        return " ".join(printed.out.split())
+
+    return run_demo
+
+
+def test_the_demo_finds_the_known_fading_of_the_karnofsky_score(found):
+    dha, cox = (found.hazard_ratio(name, [7, 180]) for name in ("DHA", "Cox"))
+    (early, late), (constant, same) = dha["value"], cox["value"]
+    assert early > constant > late > 1
+    assert early > 2.5 * late
+    assert constant == pytest.approx(same)
+    assert constant == pytest.approx(np.exp(0.0328 * 40), rel=0.02)  # lifelines' coefficient
+    assert found.schoenfeld_p < 0.001
+    assert list(found.importance["column"][:2]) == ["Karnofsky score", "Cell type"]
+
+
+def test_the_demo_prints_what_it_found_and_writes_nothing(found, run_demo, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    main([])
+    text = run_demo(found)
+    assert "137 patients, 128 deaths" in text
+    assert "DHA's ratio falls" in text
+    assert "excludes 1 on days 7, 30 and 90." in text
+    assert "the Schoenfeld test rejects" in text
+    assert "above 0 for columns Karnofsky score and Cell type." in text
+    risk = found.models["DHA"].predict_risk(found.patients, 90)
+    assert re.search(rf"By day 90 {risk[0]:.0%} \(.*?\) {risk[1]:.0%} \(", text)
+    means = found.scores.query("metric == 'brier' and time == 30").set_index("model")["mean"]
+    assert f"Brier score, day 30 {means['DHA']:.3f} {means['Cox']:.3f}" in text
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_demos_words_follow_its_results(found, run_demo):
+    # With every difference clearly above 0, DHA has the better C and the worse Brier score.
+    scores = found.scores.assign(difference_lower=0.01, difference_upper=0.02)
+    scores.loc[(scores["metric"] == "uno_c") & (scores["time"] == 30), "difference_lower"] = -0.01
+    importance = found.importance.assign(lower=-1.0)
+    text = run_demo(replace(found, scores=scores, importance=importance, schoenfeld_p=0.4))
+    assert "1 could be chance. The interval favours DHA in 2 and Cox in 3." in text
+    assert "above 0 for no column." in text
+    assert "does not reject (p = 0.4)" in text
+
+
+def test_the_overview_is_drawn_from_the_demo(found):
+    script = runpy.run_path(str(Path(__file__).parents[1] / "docs" / "images" / "overview.py"))
+    figure = script["draw"](found)
+    drawn = figure.axes[0].lines[0]
+    np.testing.assert_allclose(
+        drawn.get_ydata(), found.hazard_ratio("DHA", drawn.get_xdata())["value"]
+    )
+    plt.close(figure)
+
+
+def test_any_option_compares_on_flchain_at_round_horizons(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    main(["--seed", "0"])
     printed = capsys.readouterr()
     assert "FLCHAIN: 7,874 rows, 8 covariates" in printed.out
     assert "Categories: 'flc.grp', 'mgus', 'sample.yr', 'sex'" in printed.out
@@ -31,6 +101,7 @@ def test_the_default_run_scores_dha_beside_cox_and_writes_nothing(capsys, tmp_pa
         lines = [line for line in printed.out.splitlines() if line.startswith(name)]
         scores = np.array([re.findall(r"(0\.\d+) \(", line) for line in lines], dtype=float)
         assert scores.shape == (3, 2)
+        assert [int(re.search(r" at (\S+)", line)[1]) for line in lines] == [940, 2100, 3200]
         assert ((low < scores) & (scores < high)).all()  # the cause of death would lift C past 0.9
     assert not list(tmp_path.iterdir())
 
@@ -56,6 +127,7 @@ def test_folds_give_tests_and_risk_groups(rows, tmp_path, capsys):
     summary = pd.read_csv(tmp_path / "summary.csv").query("metric == 'integrated_brier'")
     assert list(summary["model"]) == ["cox", "harmonic-cox", "forest"]
     assert f"p={summary['p_value'].iloc[2]:.3f}" in capsys.readouterr().out
+    assert summary["time"].iloc[0] % 1 == 0
     assert pd.read_csv(tmp_path / "risk-groups.csv")["risk_group"].iloc[0] == "0-10%"
 
 

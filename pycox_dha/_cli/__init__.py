@@ -1,1 +1,1 @@
-"""The shell command: `fit`, `predict`, `report`, and the comparison of models."""
+"""The shell command: `fit`, `predict`, `report`, the comparison of models, and the demo."""

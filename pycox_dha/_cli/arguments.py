@@ -32,8 +32,10 @@ _ROLES = {
 
 def parse(argv: Sequence[str]) -> Namespace:
     """Return the options, with the name of the module that runs them in `command`."""
+    if not argv:
+        return Namespace(command="demo")
     commands = {"fit": _fit, "predict": _predict, "report": _report}
-    named = bool(argv) and argv[0] in commands
+    named = argv[0] in commands
     parser = ArgumentParser(prog=f"pycox-dha {argv[0]}" if named else "pycox-dha")
     add_options = commands[argv[0]] if named else _compare
     parser.description = add_options.__doc__
@@ -69,7 +71,7 @@ def _predict(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--horizon", **_SEVERAL, type=_time, required=True, help="how far ahead, such as 30 90")
     add("--intervals", action="store_true", help="add each risk's lower and upper limit")
-    add("--level", type=float, help="the level of the intervals; default: 0.95")
+    add("--level", type=float, help="the confidence of the intervals; default: 0.95")
     tenure = parser.add_mutually_exclusive_group().add_argument
     tenure("--as-of", "--cutoff", dest="cutoff", metavar="DATE", help="the day of the forecast")
     tenure("--tenure", metavar="COLUMN", help="the time already survived")
@@ -86,7 +88,7 @@ def _report(parser: ArgumentParser) -> None:
     _saved_model(parser, "the HTML file to write")
     add = parser.add_argument
     add("--horizon", **_SEVERAL, type=_time, help="default: near the quartiles of the events")
-    add("--level", type=float, default=0.95, help="the level of the intervals; default: 0.95")
+    add("--level", type=float, default=0.95, help="the confidence of the intervals; default: 0.95")
     add("--title", default="Validation report")
     _outcome(parser, *_ROLES)
 
@@ -94,8 +96,8 @@ def _report(parser: ArgumentParser) -> None:
 def _compare(parser: ArgumentParser) -> None:
     """Fit survival models on a data set and print their held-out scores.
 
-    To put a model to work, see `pycox-dha fit --help`, `pycox-dha predict --help` and
-    `pycox-dha report --help`.
+    With no arguments at all, show DHA beside Cox on a lung cancer trial. To put a model to work,
+    see `pycox-dha fit --help`, `pycox-dha predict --help` and `pycox-dha report --help`.
     """
     add, models = parser.add_argument, (*MODELS, "forest")
     add(

@@ -1,27 +1,31 @@
 """Fit survival models on a data set and print their held-out scores."""
 
-import argparse
+from argparse import Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 
-import pycox_dha
+from pycox_dha import plotting
 from pycox_dha._cli.arguments import EMBEDDED, PYCOX_SETS
 from pycox_dha._cli.covariates import as_found, describe, own_names
 from pycox_dha._cli.models import build
 from pycox_dha._cli.reading import TableFile
 from pycox_dha._data.checks import select_columns
 from pycox_dha._data.outcome import Outcome, as_outcome, subject_codes
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from pycox_dha._report.sections import _round_times
+from pycox_dha._scoring._fitting import fit_model
+from pycox_dha._scoring._folds import Split, make_splits
+from pycox_dha._scoring._plan import make_plan
+from pycox_dha.evaluation import calibration, compare, compare_risk_groups, score, summarize
 
 _SHOWN = {"uno_c": "C-index (Uno)", "brier": "Brier score", "integrated_brier": "Integrated Brier"}
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: Namespace) -> None:
     """Score the models on a held-out fifth, or by cross-validation."""
     X, outcome, subjects = _load(args)
     if args.output:
@@ -35,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
         print(f"Tables and figures are in {args.output}")
 
 
-def _load(args: argparse.Namespace) -> tuple[pd.DataFrame, Outcome, np.ndarray | None]:
+def _load(args: Namespace) -> tuple[pd.DataFrame, Outcome, np.ndarray | None]:
     """Return the covariates, the outcome and the subject of each row."""
     if args.dataset == EMBEDDED:
         from sksurv.datasets import load_flchain
@@ -44,7 +48,9 @@ def _load(args: argparse.Namespace) -> tuple[pd.DataFrame, Outcome, np.ndarray |
         # `chapter` is the cause of death, so it is known only for those who died.
         return X.drop(columns="chapter"), as_outcome(y), None
     if args.dataset in PYCOX_SETS:
-        loader = getattr(pycox_dha.datasets, args.dataset)
+        from pycox_dha import datasets  # It imports torch, which a Cox model does not need.
+
+        loader = getattr(datasets, args.dataset)
         # KKBOX's censoring time is the duration itself for everyone who stayed.
         rows = loader.read_df().drop(columns="censor_duration", errors="ignore")
         duration = getattr(loader, "col_duration", "duration")
@@ -64,7 +70,7 @@ def _load(args: argparse.Namespace) -> tuple[pd.DataFrame, Outcome, np.ndarray |
     return rows.drop(columns=roles), outcome, subjects
 
 
-def _read_file(args: argparse.Namespace) -> pd.DataFrame:
+def _read_file(args: Namespace) -> pd.DataFrame:
     outcome, ids = [args.duration, args.event], [args.id] if args.id else []
     file = TableFile(Path(args.dataset), args, [*outcome, *ids])
     names = file.others([*outcome, *ids])
@@ -82,13 +88,10 @@ def _read_file(args: argparse.Namespace) -> pd.DataFrame:
 
 
 def _hold_out(
-    args: argparse.Namespace, X: pd.DataFrame, outcome: Outcome, subjects: np.ndarray | None
+    args: Namespace, X: pd.DataFrame, outcome: Outcome, subjects: np.ndarray | None
 ) -> None:
-    from pycox_dha._scoring._fitting import fit_model
-    from pycox_dha._scoring._folds import make_splits
-    from pycox_dha.evaluation import calibration, score
-
-    train, test = make_splits(X, outcome, subjects, 5, 1, args.seed)[0]
+    train, test = split = make_splits(X, outcome, subjects, 5, 1, args.seed)[0]
+    times = _horizons(outcome, [split])
     groups, test_groups = (None, None) if subjects is None else (subjects[train], subjects[test])
     X_test, y_test, y_train = X.iloc[test], outcome.take(test), outcome.take(train)
     options: dict[str, Any] = {"y_train": y_train, "groups": test_groups, "metrics": list(_SHOWN)}
@@ -96,14 +99,14 @@ def _hold_out(
     for name in dict.fromkeys(args.models):
         print(f"Fitting {name} on {len(train):,} rows", flush=True)
         models[name] = fit_model(build(name, True), X.iloc[train], y_train, groups, args.seed)
-    table = score(models, X_test, y_test, **options)
+    table = score(models, X_test, y_test, times=times, **options)
     print(f"\nScores on {len(test):,} held-out rows, with 95% intervals")
     _print_scores(table, "{value:.4f} ({lower:.4f} to {upper:.4f})")
     if not args.output:
         return
-    from pycox_dha import plotting
-
-    calibrations = calibration(models, X_test, y_test, groups=test_groups)
+    calibrations = calibration(
+        models, X_test, y_test, times=times[len(times) // 2], groups=test_groups
+    )
     table.to_csv(args.output / "scores.csv", index=False)
     calibrations.to_csv(args.output / "calibration.csv", index=False)
     _save(plotting.plot_calibration(calibrations), args.output / "calibration.png")
@@ -120,12 +123,12 @@ def _hold_out(
 
 
 def _cross_validate(
-    args: argparse.Namespace, X: pd.DataFrame, outcome: Outcome, subjects: np.ndarray | None
+    args: Namespace, X: pd.DataFrame, outcome: Outcome, subjects: np.ndarray | None
 ) -> None:
-    from pycox_dha.evaluation import compare, compare_risk_groups, summarize
-
     models = {name: build(name, False) for name in args.models}
-    options = {"groups": subjects, "cv": args.folds, "n_repeats": 1, "random_state": args.seed}
+    splits = make_splits(X, outcome, subjects, args.folds, 1, args.seed)
+    options: dict[str, Any] = {"groups": subjects, "cv": splits, "random_state": args.seed}
+    options["times"] = _horizons(outcome, splits)
     scores = compare(models, X, outcome, **options)
     summary = summarize(scores)
     tests = ["" if np.isnan(p) else f", p={p:.3f}" for p in summary["p_value"]]
@@ -133,13 +136,17 @@ def _cross_validate(
     _print_scores(summary.assign(test=tests), "{mean:.4f} ({std:.4f}){test}")
     if not args.output:
         return
-    from pycox_dha import plotting
-
     by_risk = compare_risk_groups(models, X, outcome, **options)
     scores.to_csv(args.output / "folds.csv", index=False)
     summary.to_csv(args.output / "summary.csv", index=False)
     summarize(by_risk).to_csv(args.output / "risk-groups.csv", index=False)
     _save(plotting.plot_risk_groups(by_risk), args.output / "risk-groups.png")
+
+
+def _horizons(outcome: Outcome, splits: list[Split]) -> np.ndarray:
+    """Return the default horizons, which every part of the `splits` reaches, rounded down."""
+    parts = [outcome.take(rows) for split in splits for rows in split]
+    return _round_times(make_plan(outcome, parts, "brier", None, None, 1, None).times)
 
 
 def _print_scores(table: pd.DataFrame, cell: str) -> None:
@@ -156,8 +163,6 @@ def _print_scores(table: pd.DataFrame, cell: str) -> None:
 
 
 def _save(ax: Axes, path: Path) -> None:
-    import matplotlib.pyplot as plt
-
     plt.sca(ax)
     plt.savefig(path, dpi=150)
     plt.close()
