@@ -26,10 +26,10 @@ class ExtrapolationWarning(UserWarning):
 
 def warn(message: str, category: type[Warning]) -> None:
     """Warn at the line that called into this package."""
-    frame, level = sys._getframe(), 1
+    frame, depth = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("pycox_dha."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+        frame, depth = frame.f_back, depth + 1
+    warnings.warn(message, category, stacklevel=depth)
 
 
 def listed(items: Iterable[object], most: int = 12) -> str:
@@ -145,7 +145,7 @@ def check_count(value: object, name: str, least: int = 1) -> int:
 
 
 def check_level(level: float) -> None:
-    """Refuse a confidence level outside (0, 1)."""
+    """Refuse a confidence outside (0, 1)."""
     if not isinstance(level, Real) or not 0 < level < 1:
         raise ValueError(f"level must be between 0 and 1, such as 0.95, but is {level!r}.")
 

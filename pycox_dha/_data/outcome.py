@@ -110,6 +110,16 @@ class Outcome:
         return np.broadcast_to(1.0, len(self)) if self.weights is None else self.weights
 
     @property
+    def subjects_or_rows(self) -> np.ndarray:
+        """Each row's subject, where by default each row is one."""
+        return np.arange(len(self)) if self.subjects is None else self.subjects
+
+    @property
+    def n_subjects(self) -> int:
+        """How many subjects there are."""
+        return len(self) if self.subjects is None else int(self.subjects.max()) + 1
+
+    @property
     def is_interval(self) -> np.ndarray:
         """Whether each row has an event whose time is not exact."""
         return self.exits > self.durations

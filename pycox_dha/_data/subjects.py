@@ -93,7 +93,7 @@ def assign_folds(outcome: Outcome, n_folds: int, seed: int) -> np.ndarray:
 
     Subjects are lined up by outcome, and each run of `n_folds` is shuffled over the folds.
     """
-    subjects = np.arange(len(outcome)) if outcome.subjects is None else outcome.subjects
+    subjects = outcome.subjects_or_rows
     order = np.lexsort([np.bincount(subjects, v) for v in (outcome.exits, -outcome.events)])
     runs = np.tile(np.arange(n_folds), (-(-len(order) // n_folds), 1))
     runs = np.random.default_rng(seed).permuted(runs, axis=1)
@@ -176,7 +176,7 @@ def _copies(keys: np.ndarray, outcome: Outcome) -> tuple[np.ndarray | None, Outc
     """
     if pd.Index(keys).is_unique:
         return None, outcome
-    subjects = np.arange(len(keys)) if outcome.subjects is None else outcome.subjects
+    subjects = outcome.subjects_or_rows
     rows, times = _hash(keys, outcome), _hash(np.zeros(len(keys)), outcome)
     first_rows = np.unique(subjects, return_index=True)[1]
 

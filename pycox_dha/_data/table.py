@@ -1,15 +1,14 @@
 """A raw table as a numeric matrix."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from scipy.special import bdtrc
 
-from pycox_dha._data.checks import as_numbers, as_pandas, listed, select_columns, warn
+from pycox_dha._data.checks import as_numbers, as_pandas, listed, select_columns
 from pycox_dha._data.columns import (
     MISSING,
     as_floats,
@@ -17,21 +16,19 @@ from pycox_dha._data.columns import (
     is_plain,
     known_as,
     level_keys,
-    plain_spelling,
     refuse_misleading_text,
 )
 from pycox_dha._data.outcome import Outcome
+from pycox_dha._data.unfamiliar import UnfamiliarRowsWarning as UnfamiliarRowsWarning
+from pycox_dha._data.unfamiliar import warn_if_empty, warn_if_unseen
 
 _MEDIAN_ROWS = 200_000  # a longer table takes its medians from a sample of this many rows
 _BLOCK_VALUES = 2**18
+_LARGEST = 1e15  # deviations, at which a number is held
 _MAX_LEVELS = 100  # dummies for one column
 _FEW_LEVELS, _MIN_CODED_ROWS = 24, 20  # with `codes`, more levels are numbered, and need more rows
 _MIN_LEVEL_ROWS = 5
 _RARE = "\0rare"
-
-
-class UnfamiliarRowsWarning(UserWarning):
-    """New rows hold levels or gaps that the training rows give no reason to expect."""
 
 
 class Layout(NamedTuple):
@@ -75,9 +72,9 @@ class TableEncoder:
         a column of level numbers at the end of the matrix, with -1 for an unseen level.
     """
 
-    n_rows_ = 100  # stands in for the training rows of an older file, which does not count them
-
-    means_: np.ndarray | None = None  # of the numbers, which an older file lacks too
+    # These stand in for what a file of format 1 lacks: the training rows, and the numbers' means.
+    n_rows_ = 100
+    means_: np.ndarray | None = None
 
     def __init__(
         self, drop_first: bool = True, dtype: str = "float64", codes: bool = False
@@ -112,25 +109,19 @@ class TableEncoder:
     def transform(self, X: object, owner: str = "the model") -> np.ndarray:
         """Return the matrix, shape (n, features). A table is matched by column name."""
         frame = self._in_order(X, owner)
-        median, factor = self.scaling_
         width = len(self.numeric_) + len(self.flagged_)
         last = width + sum(c["rows"].shape[1] for c in self.levels_)
         matrix = np.empty(
             (len(frame), last + sum("dummies" in c for c in self.levels_)), self.dtype
         )
-        n_gaps = np.zeros(len(median), int)
+        n_gaps = np.zeros(len(self.numeric_), int)
         for rows, values in self._blocks(frame):
-            gaps, scaled = np.isnan(values), values - median
-            scaled *= factor
-            if gaps.any():
-                scaled[gaps] = 0
-                n_gaps += gaps.sum(axis=0)
-            np.clip(scaled, -1e15, 1e15, out=matrix[rows, : len(median)])
-            matrix[rows, len(median) : width] = gaps[:, self.flagged_] - self.gap_shares_
+            n_gaps += self._standardise(frame, values, matrix[rows, :width])
         for i in (2 * n_gaps > len(frame)).nonzero()[0]:
-            if factor[i]:  # A constant has no effect.
+            if self.scaling_[1, i]:  # A constant has no effect.
                 share = self.gap_shares_[self.flagged_ == i].sum()
-                self._check_gaps(self.columns_[self.numeric_[i]], n_gaps[i], len(frame), share)
+                name = self.columns_[self.numeric_[i]]
+                warn_if_empty(name, n_gaps[i], len(frame), share, self.n_rows_)
         for column in self.levels_:
             dummies = column["rows"].astype(self.dtype, copy=False)
             level = self._levels_of(frame.iloc[:, column["position"]], column)
@@ -220,6 +211,31 @@ class TableEncoder:
         )
         return encoder
 
+    def _standardise(self, frame: pd.DataFrame, values: np.ndarray, out: np.ndarray) -> np.ndarray:
+        """Fill `out` with the scaled `values` and their flags, and count each column's gaps."""
+        (median, factor), width = self.scaling_, values.shape[1]
+        with np.errstate(invalid="ignore", over="ignore"):
+            scaled = values - median
+            scaled *= factor
+            # One pass shows that there is no gap, infinity or wild value, as there seldom is.
+            is_tame = np.linalg.norm(scaled) < _LARGEST
+        if is_tame:
+            out[:, :width], out[:, width:] = scaled, -self.gap_shares_
+            return np.zeros(width, int)
+        gaps = np.isnan(self._refuse_infinite(frame, values))
+        scaled[gaps] = 0
+        np.clip(scaled, -_LARGEST, _LARGEST, out=out[:, :width])
+        out[:, width:] = gaps[:, self.flagged_] - self.gap_shares_
+        return gaps.sum(axis=0)
+
+    def _refuse_infinite(self, frame: pd.DataFrame, values: np.ndarray) -> np.ndarray:
+        if (infinite := np.isinf(values).any(axis=0)).any():
+            raise ValueError(
+                f"Column {listed(frame.columns[self.numeric_[infinite]])} holds an infinite value. "
+                "Replace it with a number, or with NaN to have it imputed."
+            )
+        return values
+
     def _levels_of(self, values: pd.Series, column: dict[str, Any]) -> np.ndarray:
         """Return each row's level, or -1 for one that the training rows did not have."""
         (codes, keys), known = level_keys(values), column["known"]
@@ -228,56 +244,12 @@ class TableEncoder:
         if (levels[:-1] < 0).any():
             unseen = Counter(keys[code] for code in codes[(levels[codes] < 0) & (codes >= 0)])
             if unseen and len(known) > 1:
-                self._check_levels(name, unseen, len(codes), column)
+                warn_if_unseen(name, unseen, len(codes), column, self.n_rows_)
         if len(known) > 1:  # A column with one level has no effect.
-            # An older file only tells whether there were gaps.
+            # A file of format 1 only tells whether there were gaps.
             share = column.get("gap_share", MISSING in known)
-            self._check_gaps(name, int(np.count_nonzero(codes < 0)), len(codes), share)
+            warn_if_empty(name, int(np.count_nonzero(codes < 0)), len(codes), share, self.n_rows_)
         return levels[codes]
-
-    def _check_levels(
-        self, name: Hashable, unseen: Counter[str], n_rows: int, column: dict[str, Any]
-    ) -> None:
-        """Warn of `unseen` levels that are misspelt, or too common to have been missed by chance.
-
-        Good and Turing's estimate of the share of rows with a new level is the share of training
-        rows that were alone in theirs. One level that n rows all missed has a share under 3 / n.
-        """
-        known, most = [key for key in column["known"] if key != MISSING], max(unseen.values())
-        spellings = {plain_spelling(key) for key in known}
-        expected = 2 * (column.get("n_alone", 0) + 1) / self.n_rows_
-        if (
-            any(plain_spelling(key) in spellings for key in unseen)
-            or _is_too_many(unseen.total(), n_rows, expected)
-            or (most >= _MIN_LEVEL_ROWS and _is_too_many(most, n_rows, 3 / self.n_rows_))
-            or (unseen.total() == n_rows and len(unseen) > 1 and expected < 1)
-        ):
-            levels = listed((key for key, _ in unseen.most_common()), 3)
-            found = (
-                f"none of its training levels, {listed(known, 3)}, but {levels}"
-                if unseen.total() == n_rows
-                else f"{levels} in {unseen.total():,} of {n_rows:,} rows, but its training levels "
-                f"are {listed(known, 6)}"
-            )
-            warn(
-                f"Column {name!r} holds {found}. An unknown level reads as the average. Spell it "
-                "as in the training rows, or fit again if it is new.",
-                UnfamiliarRowsWarning,
-            )
-
-    def _check_gaps(self, name: Hashable, n_gaps: int, n_rows: int, share: float) -> None:
-        """Warn of a column that is mostly empty now, and had gaps in this `share` of rows."""
-        # A few rows cannot show that gaps, which the model knows, have become the rule.
-        if 2 * n_gaps <= n_rows or (share and n_gaps < _MIN_LEVEL_ROWS):
-            return
-        if _is_too_many(n_gaps, n_rows, 2 * (share + 1 / self.n_rows_)):
-            warn(
-                f"Column {name!r} is empty in {n_gaps:,} of {n_rows:,} rows, but in "
-                f"{f'{100 * share:.2g}%' if share else 'none'} of the training rows. A gap is "
-                "filled in, so these predictions hardly use the column. Check how it was read or "
-                "joined, or fit again without it.",
-                UnfamiliarRowsWarning,
-            )
 
     def _fit_numbers(self, frame: pd.DataFrame) -> None:
         from sklearn.preprocessing import StandardScaler  # which predictions do not wait for
@@ -288,7 +260,7 @@ class TableEncoder:
             sample = (
                 frame.sample(_MEDIAN_ROWS, random_state=0) if len(frame) > _MEDIAN_ROWS else frame
             )
-            values = self._numbers(sample)
+            values = self._refuse_infinite(frame, self._numbers(sample))
             median = np.median(values, axis=0)
             # Skipping gaps is slow, so only the columns that have some pay for it.
             median[np.isnan(median)] = pd.DataFrame(values[:, np.isnan(median)]).median().fillna(0)
@@ -297,7 +269,7 @@ class TableEncoder:
             usual = probe[len(probe) * 3 // 4]
             scaler, varies = StandardScaler(), np.zeros(len(median), bool)
             for _, values in self._blocks(frame):
-                missing = np.isnan(values)
+                missing = np.isnan(self._refuse_infinite(frame, values))
                 # One memory layout, because the order of a sum decides its last digit.
                 centred = np.ascontiguousarray(np.where(missing, 0, values - median))
                 scaler.partial_fit(centred.clip(-1e100, 1e100))
@@ -319,15 +291,8 @@ class TableEncoder:
     def _numbers(self, frame: pd.DataFrame) -> np.ndarray:
         part = frame if len(self.numeric_) == frame.shape[1] else frame.take(self.numeric_, axis=1)
         if all(map(is_plain, part.dtypes)):
-            values = part.to_numpy(float)
-        else:
-            values = np.column_stack([as_floats(column, name) for name, column in part.items()])
-        if (infinite := np.isinf(values).any(axis=0)).any():
-            raise ValueError(
-                f"Column {listed(part.columns[infinite])} holds an infinite value. Replace it with "
-                "a number, or with NaN to have it imputed."
-            )
-        return values
+            return part.to_numpy(float)
+        return np.column_stack([as_floats(column, name) for name, column in part.items()])
 
     def _fit_levels(self, column: pd.Series, subjects: np.ndarray | None) -> dict[str, Any]:
         """Return the dummies of each level in `rows`, the last being that of an unseen level."""
@@ -384,14 +349,6 @@ def as_frame(X: object) -> pd.DataFrame:
     elif isinstance(X, list | tuple):
         X = np.array(X, dtype=object)  # so that one text column does not turn all into text
     return pd.DataFrame(check_array(X, dtype=None, ensure_all_finite=False), copy=False)
-
-
-def _is_too_many(count: int, n_rows: int, chance: float) -> bool:
-    """Tell whether `count` is over 1% of the rows, and far more than this `chance` a row gives.
-
-    The bar rises with the rows, so that one row can reach it and a fold seldom does by luck.
-    """
-    return count >= n_rows / 100 and bdtrc(count - 1, n_rows, min(chance, 1)) < 0.05 / n_rows
 
 
 def refuse_outcome_columns(frame: pd.DataFrame, outcome: Outcome) -> None:

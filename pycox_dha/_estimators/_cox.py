@@ -13,10 +13,7 @@ from pycox_dha._data.checks import check_count
 from pycox_dha._data.outcome import Outcome
 from pycox_dha._data.table import TableEncoder
 from pycox_dha._estimators._base import Seed, SurvivalEstimator
-from pycox_dha._estimators._cox_errors import (
-    case_cohort,
-    feature_spread,
-)
+from pycox_dha._estimators._cox_errors import case_cohort, feature_spread
 from pycox_dha._estimators._fitted import CoxModel
 from pycox_dha._layers.perceptrons import Perceptrons
 from pycox_dha._maths.breslow import Baseline
@@ -153,19 +150,17 @@ class HarmonicCoxSurvivalAnalysis(SurvivalEstimator):
             spread = feature_spread([matrix[:, varies]], scores, outcome, baseline).placed(varies)
             return CoxModel(coefficients, baseline, spread), 1.0
         table = pd.DataFrame(matrix if varies.all() else matrix[:, varies], copy=False)
-        subjects = outcome.subjects
         roles = {
             "duration_col": outcome.durations,
             "event_col": outcome.events,
             "entry_col": outcome.entry,
             "weights_col": outcome.weights,
-            "cluster_col": subjects,
+            "cluster_col": outcome.subjects,
         }
         roles = {role: values for role, values in roles.items() if values is not None}
         for role, values in roles.items():
             table[role] = values
-        n_subjects = len(matrix) if subjects is None else subjects.max() + 1
-        penalizer = 0.01 / n_subjects if self.penalizer is None else self.penalizer
+        penalizer = 0.01 / outcome.n_subjects if self.penalizer is None else self.penalizer
         fitter = HarmonicCoxFitter(gamma=self.gamma, eps=self.eps, penalizer=penalizer)
         columns: dict[str, Any] = {role: role for role in roles}
         with warnings.catch_warnings():  # It names an argument of the fitter.

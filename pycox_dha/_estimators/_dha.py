@@ -368,19 +368,15 @@ class DHASurvivalAnalysis(SurvivalEstimator):
         )
         ranked = self.n_causes == 1 and outcome.entry is None and outcome.upper is None
         order, outcome = arrange([matrix], outcome)
-        n_subjects = len(order) if outcome.subjects is None else outcome.subjects.max() + 1
-        if n_subjects < 5:
+        if (n_subjects := outcome.n_subjects) < 5:
             raise ValueError(f"DHA needs at least 5 subjects, but n_samples={n_subjects}.")
         # The products are small, and NumPy's, SciPy's and torch's threads would wait on each other.
         with _thread_pools().limit(limits=1, user_api="blas"):
             hazard, errors, records, gamma = fit_layers(
                 matrix[order], encoder.layout(), outcome, options
             )
-        return LayeredModel(hazard, errors), {
-            "gamma_": gamma,
-            "_records": records,
-            "_ranked": ranked,
-        }
+        others = {"gamma_": gamma, "_records": records, "_ranked": ranked}
+        return LayeredModel(hazard, errors), others
 
 
 def _checked_layers(layers: object) -> tuple[str, ...]:

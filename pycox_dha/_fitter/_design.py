@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from pycox_dha._data.checks import as_numbers, check_finite, listed, select_columns
+from pycox_dha._data.columns import is_plain
 from pycox_dha._fitter._formula import FittedFormula, unfitted_spec
 from pycox_dha._fitter._sample import Columns, as_columns
 from pycox_dha._fitter._stored_formula import formula_from_state, formula_to_state
@@ -105,7 +106,7 @@ class Design:
             matrix = np.empty((len(df), len(self.typical)))
             for rows in chunks(*matrix.shape, values=2**18):
                 part = select_columns(df.iloc[rows], self.columns)
-                if all(isinstance(d, np.dtype) and d.kind in "biuf" for d in part.dtypes):
+                if all(map(is_plain, part.dtypes)):
                     matrix[rows] = part.to_numpy(float)
                 else:
                     matrix[rows] = np.column_stack([_numbers(part[name]) for name in part])
@@ -122,8 +123,8 @@ class Design:
         typical, formula = state["typical"], state["formula"]
         if len(formula["names"] if formula else typical) != n_covariates:
             raise ValueError("The stored covariates and coefficients differ in number.")
-        row = cls(typical, None).typical_rows()
-        return cls(typical, formula and formula_from_state(formula, row))
+        plain = cls(typical, None)
+        return cls(typical, formula_from_state(formula, plain.typical_rows())) if formula else plain
 
 
 def _numbers(column: pd.Series) -> np.ndarray:

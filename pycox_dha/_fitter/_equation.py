@@ -46,7 +46,7 @@ class Equation:
     stratum_means : shape (n_strata, p)
         What was subtracted after that.
     mass : shape (n,)
-        How much of a subject each row is, under the user's weights.
+        The sample's, kept because every step needs it.
     held : shape (p,)
         The coefficients that only `hold` keeps finite.
     null_information : shape (p, p)
@@ -68,7 +68,7 @@ class Equation:
         self.ridge = self.n_subjects * self.penalizer * (1 - l1_ratio)
         self.lasso = self.n_subjects * self.penalizer * l1_ratio
         self.held = np.zeros(X.shape[1], bool)
-        self.mass = sample.shares * sample.outcome.weights_or_one
+        self.mass = sample.mass
         self.stratum_mass = np.bincount(sample.strata, self.mass)
 
         # Moving to a real row first makes a constant column exactly zero.
@@ -276,3 +276,11 @@ class Point:
         for rows in chunks(*residuals.shape):
             residuals[rows] -= share[rows, None] * self.likelihood.gradient
         return residuals
+
+
+def chi_squared(score: np.ndarray, variance: np.ndarray, noise: float) -> tuple[float, int]:
+    """Return ``s' inv(V) s`` and its rank, over the directions with a variance above `noise`."""
+    sizes, directions = np.linalg.eigh(variance)
+    known = sizes > noise
+    statistic = np.sum((score @ directions[:, known]) ** 2 / sizes[known])
+    return float(statistic) if known.any() else np.nan, int(known.sum())

@@ -159,14 +159,36 @@ def run_fit(
     )
     _check_units(sample, len(design.names))
     if roles.cluster is None:
-        warn_if_recurrent(sample.outcome, sample.people)
-        if roles.weights is not None and roles.frequency is None:
-            given = as_numbers(sample.df[roles.weights], "weights_col")
-            warn_if_counts(given, sample.df[design.columns], "`frequency_col`", StatisticalWarning)
+        _check_independence(sample, roles, design)
     equation = build_equation(sample, design, settings)
     equation.require_identified()
     start = _start(equation, design, initial_point)
+    estimate, unweighted, weights = _solve(equation, start, settings, robust, progress)
+    outcome = replace(sample.outcome, subjects=sample.subjects)
+    return Fit(
+        settings=settings,
+        roles=roles,
+        design=design,
+        stratum_labels=sample.stratum_labels,
+        estimate=estimate,
+        unweighted=unweighted,
+        timeline=timeline,
+        time=started,
+        weights=pd.Series(weights, index=df.index, name="harmonic weight"),
+        census=take_census(design, sample),
+        scope=Scope(usual_span([equation.X], outcome)),
+    )
 
+
+def _solve(
+    equation: Equation,
+    start: np.ndarray,
+    settings: Settings,
+    robust: bool | None,
+    progress: Progress,
+) -> tuple[Estimate, Estimate, np.ndarray]:
+    """Return the estimate, the unweighted one, and the harmonic weight of each given row."""
+    sample, harmonic = equation.sample, HarmonicWeights.strongest(settings.gamma, settings.eps)
     plain = _newton.solve_unweighted(equation, start, progress)
     designed = sample.is_designed
     estimate = unweighted = Estimate.at(plain, progress.rows, sandwich=designed)
@@ -196,12 +218,7 @@ def run_fit(
         _check_balance(point)
     if estimate.variance_units is not None:
         estimate = replace(estimate, variance=estimate.variance * widening**2, widening=widening)
-    estimate = replace(estimate, reason=reason)
-    by_row = pd.Series(weights, index=df.index, name="harmonic weight")
-    labels, census = sample.stratum_labels, take_census(design, sample)
-    scope = Scope(usual_span([equation.X], replace(sample.outcome, subjects=sample.subjects)))
-    results = estimate, unweighted, timeline, started, by_row, census, scope
-    return Fit(settings, roles, design, labels, *results)
+    return replace(estimate, reason=reason), unweighted, weights
 
 
 def build_equation(sample: Sample, design: Design, settings: Settings) -> Equation:
@@ -243,6 +260,14 @@ def _check_balance(point: Point) -> None:
             "code for a gap, or raise `eps`.",
             StatisticalWarning,
         )
+
+
+def _check_independence(sample: Sample, roles: Roles, design: Design) -> None:
+    """Warn of rows that look like one subject's, and of weights that look like counts."""
+    warn_if_recurrent(sample.outcome, sample.people)
+    if roles.weights is not None and roles.frequency is None:
+        given = as_numbers(sample.df[roles.weights], "weights_col")
+        warn_if_counts(given, sample.df[design.columns], "`frequency_col`", StatisticalWarning)
 
 
 def _check_units(sample: Sample, n_covariates: int) -> None:

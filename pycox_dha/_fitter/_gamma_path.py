@@ -18,7 +18,7 @@ from pycox_dha._fitter import _newton
 from pycox_dha._fitter._equation import Equation
 from pycox_dha._fitter._fit import Fit
 from pycox_dha._fitter._progress import Progress
-from pycox_dha._fitter._sample import Sample, group_codes
+from pycox_dha._fitter._sample import Sample, column_codes
 from pycox_dha._maths.partial_likelihood import PartialLikelihood, Ties
 from pycox_dha._maths.risk_sets import RiskSets, group_sums
 from pycox_dha._maths.weights import AUTO_GAMMAS, HarmonicWeights
@@ -56,7 +56,7 @@ def gamma_path(
     units = _units(sample, X, _group_codes(groups, df, sample))
     folds = _deal(sample, units, check_count(cv, "cv", 2), np.random.default_rng(random_state))
     # Risk is relative to the stratum's mean subject, as it is for the weights.
-    mass, n_strata = sample.shares * sample.outcome.weights_or_one, len(sample.stratum_labels)
+    mass, n_strata = sample.mass, len(sample.stratum_labels)
     means = group_sums(sample.strata, n_strata, mass, X) / np.bincount(sample.strata, mass)[:, None]
     X -= means[sample.strata]
 
@@ -96,7 +96,7 @@ def _group_codes(groups: ArrayLike | None, df: pd.DataFrame, sample: Sample) -> 
         raise ValueError(
             f"groups needs one value for each of {len(df)} rows, but has shape {np.shape(groups)}."
         )
-    return [group_codes(pd.DataFrame({"groups": np.asarray(groups)[sample.kept]}), ("groups",))[0]]
+    return [column_codes(pd.DataFrame({"groups": np.asarray(groups)[sample.kept]}), ("groups",))[0]]
 
 
 def _units(sample: Sample, X: np.ndarray, groups: list[np.ndarray]) -> np.ndarray:

@@ -16,12 +16,12 @@ from pycox_dha._data.checks import as_pandas, check_prediction_size, listed
 from pycox_dha._data.outcome import Positions
 from pycox_dha._fitter._fit import Fit
 from pycox_dha._fitter._host import UnknownStratumError
-from pycox_dha._fitter._sample import group_codes
+from pycox_dha._fitter._sample import column_codes
 from pycox_dha._maths.breslow import Baseline
 from pycox_dha._maths.spread import Spread
 
 
-def as_frame(fit: Fit, X: object) -> pd.DataFrame:
+def new_rows(fit: Fit, X: object) -> pd.DataFrame:
     """Return a DataFrame, one row as a Series, or an array of the raw columns, as a DataFrame."""
     if isinstance(X := as_pandas(X), pd.DataFrame):
         return X
@@ -70,7 +70,7 @@ def by_stratum(
 
 
 def _strata(fit: Fit, df: pd.DataFrame) -> Iterator[tuple[int, np.ndarray]]:
-    codes, labels = group_codes(df, fit.roles.strata)
+    codes, labels = column_codes(df, fit.roles.strata)
     if unknown := [label for label in labels if label not in fit.stratum_codes]:
         raise UnknownStratumError(
             f"Stratum {listed(unknown)} of {listed(fit.roles.strata)} was not in the training "
@@ -89,7 +89,7 @@ def query(
     groups: ArrayLike | None = None,
 ) -> tuple[Query[StepCurves], pd.Index]:
     """Return the predictions for `X`, and the labels of their subjects."""
-    df = as_frame(fit, X)
+    df = new_rows(fit, X)
     labelled = [df] if isinstance(X, pd.DataFrame | pd.Series) else []
     covariates = _centred(fit, df)
     scores, strata = np.vecdot(covariates, fit.estimate.params), np.zeros(len(df), int)

@@ -52,7 +52,7 @@ class PredictionMethods(IntervalMethods):
         Series of shape (n,)
             Higher is riskier.
         """
-        df = _predict.as_frame(self._fit, X)
+        df = _predict.new_rows(self._fit, X)
         return pd.Series(_predict.log_risks(self._fit, df), index=df.index)
 
     def predict_partial_hazard(self, X: object) -> pd.Series:

@@ -64,11 +64,11 @@ class _Row(NamedTuple):
 def ratio_table(fit: Fit, columns: Columns, choices: Choices, level: float) -> pd.DataFrame:
     """Return the table that `HarmonicCoxFitter.hazard_ratio_table` describes."""
     check_level(level)
-    layout, estimate = _Layout(fit, choices), fit.estimate
-    rows = [row for column in fit.design.select(columns) for row in layout.rows(column)]
+    compared, estimate = _Comparisons(fit, choices), fit.estimate
+    rows = [row for column in fit.design.select(columns) for row in compared.rows(column)]
     if not rows:
         raise ValueError("The model has no covariates, so it has no hazard ratios.")
-    contrasts = layout.contrasts(rows)
+    contrasts = compared.contrasts(rows)
     # What L1 holds at zero is taken as fixed.
     variances = np.vecdot(contrasts @ np.nan_to_num(estimate.variance), contrasts)
     notes = {
@@ -83,14 +83,14 @@ def ratio_table(fit: Fit, columns: Columns, choices: Choices, level: float) -> p
     )
     errors = np.sqrt(np.where(variances > 0, variances, np.nan))
     margins = errors * special.ndtri((1 + level) / 2)
-    people, events = zip(*map(layout.count, rows), strict=True)
+    people, events = zip(*map(compared.count, rows), strict=True)
     with np.errstate(over="ignore"):
         table = pd.DataFrame(
             {
                 "column": pd.Series([row.column for row in rows], dtype=object),
-                "label": [layout.shown[row.column].label for row in rows],
+                "label": [compared.shown[row.column].label for row in rows],
                 "value": [row.text for row in rows],
-                "given": [layout.describe(row.given) for row in rows],
+                "given": [compared.describe(row.given) for row in rows],
                 "n": pd.array(people, "Int64"),
                 "events": pd.array(events, "Int64"),
                 "hazard_ratio": np.exp(logs),
@@ -101,7 +101,7 @@ def ratio_table(fit: Fit, columns: Columns, choices: Choices, level: float) -> p
             }
         )
     table.attrs = {"level": level, "n": estimate.n_subjects, "events": estimate.n_events}
-    table.attrs["strata"] = [layout.labels.get(c, str(c)) for c in fit.roles.strata]
+    table.attrs["strata"] = [compared.labels.get(c, str(c)) for c in fit.roles.strata]
     table.attrs["penalised"] = bool(np.any(fit.settings.penalizer))
     return table
 
@@ -111,18 +111,18 @@ def coefficient_labels(fit: Fit) -> dict[Hashable, str]:
     labels = {name: str(name) for name in fit.covariates}
     if fit.design.formula is None:
         return labels
-    layout = _Layout(fit, Choices())
-    rows = [row for column in layout.shown for row in layout.rows(column)]
-    for row, contrast in zip(rows, layout.contrasts(rows), strict=True):
-        shown, name = layout.shown[row.column], fit.covariates[abs(contrast).argmax()]
+    compared = _Comparisons(fit, Choices())
+    rows = [row for column in compared.shown for row in compared.rows(column)]
+    for row, contrast in zip(rows, compared.contrasts(rows), strict=True):
+        shown, name = compared.shown[row.column], fit.covariates[abs(contrast).argmax()]
         is_it = np.count_nonzero(contrast) == 1 and contrast.sum() == 1
         if is_it and shown.per is None and name != row.column:
-            given = f", {layout.describe(row.given)}" if row.given else ""
+            given = f", {compared.describe(row.given)}" if row.given else ""
             labels[name] = f"{shown.label}: {row.text} vs {shown.text(row.base)}{given}"
     return labels
 
 
-class _Layout:
+class _Comparisons:
     """The comparisons that a table makes, given the user's choices."""
 
     def __init__(self, fit: Fit, choices: Choices) -> None:

@@ -36,6 +36,11 @@ class Roles:
         return {role: c for role, c in vars(self).items() if role != "strata" and c is not None}
 
     @property
+    def is_designed(self) -> bool:
+        """Whether there are sampling weights or clusters, which only a sandwich allows for."""
+        return self.weights is not None or self.cluster is not None
+
+    @property
     def columns(self) -> list[Hashable]:
         """Each of them once."""
         return list(dict.fromkeys([*self.named.values(), *self.strata]))
@@ -62,7 +67,7 @@ class Sample:
         Each row's part of its subject's time at risk in its stratum, times its count.
     clusters : shape (n,), optional
     is_designed
-        Whether there are sampling weights or clusters, which only a sandwich allows for.
+        As in `Roles`.
     units
         The groupings of dependent rows, from `independent_units`.
     """
@@ -84,30 +89,7 @@ class Sample:
     @classmethod
     def read(cls, df: pd.DataFrame, roles: Roles, need_events: bool = True) -> Sample:
         """Validate the columns of `df` that `roles` names."""
-        if roles.duration not in df and "lower" in df and "upper" in df:
-            raise ValueError(
-                f"df has no {roles.duration!r}, but 'lower' and 'upper'. {NO_INTERVALS}"
-            )
-        select_columns(df.iloc[:0], roles.columns)
-        if (
-            roles.event is not None
-            and df[roles.event].dtype.kind == "f"
-            and np.isinf(df[roles.event]).any()
-        ):
-            raise ValueError(
-                f"Column {roles.event!r} holds inf, as an upper bound would. {NO_INTERVALS}"
-            )
-        fields = Target(roles.duration, roles.event, roles.entry, roles.weights)._asdict()
-        raw = Target(*(None if name is None else df[name] for name in fields.values()))
-        counts = None
-        if roles.frequency is not None:
-            counts = as_counts(df[roles.frequency], f"Column {roles.frequency!r}")
-        outcome = as_outcome(
-            raw._replace(events=np.ones(len(df))) if roles.event is None else raw,
-            names={field: f"Column {name!r}" for field, name in fields.items()},
-            weights=None if counts is None else counts > 0,
-            need_events=need_events,
-        )
+        outcome, counts = _read_outcome(df, roles, need_events)
         weights = np.ones(len(df)) if outcome.weights is None else outcome.weights
         kept = weights > 0
         if not kept.any():
@@ -121,24 +103,29 @@ class Sample:
                 "not fit in memory. Divide the counts by 10 or more, and round them."
             )
 
-        strata, labels = group_codes(df, roles.strata)
+        strata, labels = column_codes(df, roles.strata)
         clusters = subjects = None
         if roles.cluster is not None:
-            clusters = group_codes(df, (roles.cluster,))[0]
+            clusters = column_codes(df, (roles.cluster,))[0]
             subjects = find_subjects(df[roles.cluster], clusters, outcome, counts)
         shares = row_shares(subjects, strata, outcome) if counts is None else counts
         scale = weights.max() * np.average(weights / weights.max(), weights=shares)
         outcome = replace(outcome, weights=weights / scale)
         return cls(
-            *(df, kept, outcome, scale, counts, RiskSets(outcome, strata), strata, labels),
-            *(subjects, shares, clusters, clusters is not None or roles.weights is not None),
-            independent_units(clusters, strata, shares),
+            df=df,
+            kept=kept,
+            outcome=outcome,
+            weight_scale=scale,
+            counts=counts,
+            risk_sets=RiskSets(outcome, strata),
+            strata=strata,
+            stratum_labels=labels,
+            subjects=subjects,
+            shares=shares,
+            clusters=clusters,
+            is_designed=roles.is_designed,
+            units=independent_units(clusters, strata, shares),
         )
-
-    @property
-    def is_clustered(self) -> bool:
-        """Whether the user named clusters."""
-        return self.clusters is not None
 
     @property
     def people(self) -> np.ndarray:
@@ -150,6 +137,11 @@ class Sample:
         """Each row's sampling weight times its count, shape (n,)."""
         given = self.outcome.weights_or_one
         return given if self.counts is None else given * self.counts
+
+    @property
+    def mass(self) -> np.ndarray:
+        """How much of a subject each row is, under the user's weights, shape (n,)."""
+        return self.shares * self.outcome.weights_or_one
 
     def repeated(self) -> np.ndarray:
         """Return the position of each person's row."""
@@ -192,7 +184,36 @@ class Sample:
         return total
 
 
-def group_codes(
+def _read_outcome(
+    df: pd.DataFrame, roles: Roles, need_events: bool
+) -> tuple[Outcome, np.ndarray | None]:
+    """Return the outcome of every row, and any counts. A count of 0 gives a weight of 0."""
+    if roles.duration not in df and "lower" in df and "upper" in df:
+        raise ValueError(f"df has no {roles.duration!r}, but 'lower' and 'upper'. {NO_INTERVALS}")
+    select_columns(df.iloc[:0], roles.columns)
+    if (
+        roles.event is not None
+        and df[roles.event].dtype.kind == "f"
+        and np.isinf(df[roles.event]).any()
+    ):
+        raise ValueError(
+            f"Column {roles.event!r} holds inf, as an upper bound would. {NO_INTERVALS}"
+        )
+    fields = Target(roles.duration, roles.event, roles.entry, roles.weights)._asdict()
+    raw = Target(*(None if name is None else df[name] for name in fields.values()))
+    counts = None
+    if roles.frequency is not None:
+        counts = as_counts(df[roles.frequency], f"Column {roles.frequency!r}")
+    outcome = as_outcome(
+        raw._replace(events=np.ones(len(df))) if roles.event is None else raw,
+        names={field: f"Column {name!r}" for field, name in fields.items()},
+        weights=None if counts is None else counts > 0,
+        need_events=need_events,
+    )
+    return outcome, counts
+
+
+def column_codes(
     df: pd.DataFrame, columns: tuple[Hashable, ...]
 ) -> tuple[np.ndarray, list[Hashable]]:
     """Number the distinct values of `columns`. Several columns give tuples as labels."""

@@ -9,9 +9,9 @@ from scipy import special
 
 from pycox_dha._data.checks import listed
 from pycox_dha._fitter._diagnostics import training_point
-from pycox_dha._fitter._equation import Point
+from pycox_dha._fitter._equation import Point, chi_squared
 from pycox_dha._fitter._fit import Fit
-from pycox_dha._fitter._sample import Sample, group_codes
+from pycox_dha._fitter._sample import Sample
 from pycox_dha._maths.chunks import weighted_product
 from pycox_dha._maths.partial_likelihood import PartialLikelihood
 from pycox_dha._maths.risk_sets import RiskSets
@@ -19,6 +19,7 @@ from pycox_dha._maths.weights import HarmonicWeights
 
 GLOBAL = "(global)"
 TIME_TRANSFORMS = ("km", "rank", "identity", "log")
+_NOISE = 1e-12  # of a variance's usual size, below which it is rounding
 
 
 def proportional_hazards(
@@ -36,7 +37,7 @@ def proportional_hazards(
         )
     point = training_point(fit.without_reweighting(), df)
     equation, sample = point.equation, point.equation.sample
-    g, scores = _clock(sample, time_transform), equation.X @ point.coef
+    g, scores = _drift_axis(sample, time_transform), equation.X @ point.coef
     risks, plain = sample.weights * np.exp(scores), point.likelihood
 
     def timed(power: int) -> PartialLikelihood:
@@ -47,15 +48,15 @@ def proportional_hazards(
     once = timed(1)
     carried = once.information @ _inverse(plain.information, ~equation.held)
     score = once.gradient - carried @ plain.gradient
-    if _is_designed(fit, sample) if robust is None else robust:
+    if _needs_sandwich(fit, sample) if robust is None else robust:
         variance = sample.scatter(once.score_residuals() - plain.score_residuals() @ carried.T)
     else:  # Weights count as they were given, as in R.
         variance = (timed(2).information - carried @ once.information) / sample.weight_scale
     blocks = [use.positions for use in fit.design.uses.values()] + [list(range(len(score)))]
-    tests = []
+    tests, noise = [], _NOISE * equation.n_events
     for block in blocks:
         free = [position for position in block if not equation.held[position]]
-        tests.append(_chi_squared(score[free], variance[np.ix_(free, free)], equation.n_events))
+        tests.append(chi_squared(score[free], variance[np.ix_(free, free)], noise))
     return _table(tests, [*fit.design.uses, GLOBAL], "column")
 
 
@@ -78,26 +79,28 @@ def reweighting(fit: Fit, df: pd.DataFrame) -> pd.DataFrame:
     joint = np.hstack([np.eye(len(free)), -carried])
     score = joint @ np.append(weighted.likelihood.gradient, plain.likelihood.gradient)
     variance = joint @ _expected_scatter(weighted, plain) @ joint.T
-    if _is_designed(fit, equation.sample):
+    if _needs_sandwich(fit, equation.sample):
         influence = weighted.likelihood.score_residuals()
         influence -= plain.likelihood.score_residuals() @ carried.T
         variance = _larger(variance, equation.sample.scatter(influence))
-    bread, unit = _inverse(information, free), equation.n_events
+    bread, n_events = _inverse(information, free), equation.n_events
     moves, variances = bread @ score, np.vecdot(bread @ variance, bread)
-    tests = [_chi_squared(moves[[j]], variances[j, None, None], 1 / unit) for j in range(len(free))]
-    tests.append(_chi_squared(score[free], variance[np.ix_(free, free)], unit))
+    tests = [
+        chi_squared(moves[[j]], variances[j, None, None], _NOISE / n_events)
+        for j in range(len(free))
+    ]
+    tests.append(chi_squared(score[free], variance[np.ix_(free, free)], _NOISE * n_events))
     table = _table(tests, [*fit.covariates, GLOBAL], "covariate")
     before, after = (np.append(e.params, np.nan) for e in (fit.unweighted, fit.estimate))
     sizes = {"unweighted": before, "reweighted": after, "difference": after - before}
     return table.assign(**sizes)[[*sizes, *table]]
 
 
-def _is_designed(fit: Fit, sample: Sample) -> bool:
+def _needs_sandwich(fit: Fit, sample: Sample) -> bool:
     """Whether sampling weights, or events that share a cluster, void the model's own variance."""
-    if fit.roles.weights is not None or fit.roles.cluster is None:
+    if fit.roles.weights is not None or sample.clusters is None:
         return fit.roles.weights is not None
-    clusters = group_codes(sample.df, (fit.roles.cluster,))[0]
-    return bool(np.bincount(clusters, sample.people * sample.risk_sets.is_event).max() > 1)
+    return bool(np.bincount(sample.clusters, sample.people * sample.risk_sets.is_event).max() > 1)
 
 
 def _expected_scatter(*points: Point) -> np.ndarray:
@@ -134,7 +137,7 @@ def _larger(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return root @ axes * np.maximum(shares, 1 - shares) @ (root @ axes).T
 
 
-def _clock(sample: Sample, transform: str) -> np.ndarray:
+def _drift_axis(sample: Sample, transform: str) -> np.ndarray:
     """Return ``g`` at each row's exit, shape (n,), moved to run from 1 to 2 over the events.
 
     That changes no test, and keeps the events' weights positive.
@@ -159,14 +162,6 @@ def _inverse(matrix: np.ndarray, free: np.ndarray) -> np.ndarray:
     inverse, block = np.zeros_like(matrix), np.ix_(free, free)
     inverse[block] = np.linalg.pinv(matrix[block], rtol=1e-11)
     return inverse
-
-
-def _chi_squared(score: np.ndarray, variance: np.ndarray, unit: float) -> tuple[float, int]:
-    """Return ``s' inv(V) s`` and its rank, where a variance far below `unit` is rounding noise."""
-    sizes, directions = np.linalg.eigh(variance)
-    known = sizes > 1e-12 * unit
-    statistic = np.sum((score @ directions[:, known]) ** 2 / sizes[known])
-    return float(statistic) if known.any() else np.nan, int(known.sum())
 
 
 def _table(tests: list[tuple[float, int]], labels: list[Hashable], name: str) -> pd.DataFrame:

@@ -7,7 +7,7 @@ from lifelines.exceptions import ConvergenceError, StatisticalWarning
 from scipy import special
 
 from pycox_dha._data.checks import warn
-from pycox_dha._fitter._equation import UNWEIGHTED, Point
+from pycox_dha._fitter._equation import UNWEIGHTED, Point, chi_squared
 from pycox_dha._maths.weights import (
     AUTO_GAMMAS,
     HarmonicWeights,
@@ -45,7 +45,7 @@ class Support:
         smoother = bread @ information
         self.needed = needed_events(round(np.nan_to_num(smoother.trace())))
         self._dependence = 1.0
-        if sample.is_clustered and len(self._rows) and smoother.any():
+        if sample.clusters is not None and len(self._rows) and smoother.any():
             mean_weight = np.average(self._given, weights=self._given * self._people)
             independent = mean_weight * np.sum(smoother * smoother.T)
             self._dependence = np.fmax(1, np.nansum(variance * information) / independent)
@@ -88,10 +88,9 @@ class Support:
         score = (weighted.likelihood.gradient - carried @ plain.likelihood.gradient)[free]
         influence = weighted.influence()
         influence -= plain.influence() @ carried.T
-        sizes, directions = np.linalg.eigh(equation.sample.scatter(influence)[block])
-        known = sizes > 1e-10 * equation.n_events
-        statistic = np.sum((score @ directions[:, known]) ** 2 / sizes[known])
-        return float(special.chdtrc(known.sum(), statistic)) if known.any() else 1.0
+        variance = equation.sample.scatter(influence)[block]
+        statistic, rank = chi_squared(score, variance, 1e-10 * equation.n_events)
+        return float(special.chdtrc(rank, statistic)) if rank else 1.0
 
 
 def solve_as_given(support: Support, harmonic: HarmonicWeights, solve: Solver) -> Point:

@@ -49,7 +49,7 @@ def warn_if_recurrent(outcome: Outcome, people: np.ndarray) -> None:
     entries = np.bincount(at, people * ((times[at] == outcome.entry) & (times[at] > 0)), len(times))
     joined = np.minimum(entries, exits)
     after_events = (joined - (exits - events)).clip(0)
-    # Late entry on a coarse clock also meets exits, but not so neatly.
+    # Late entry at coarse times also meets exits, but not so neatly.
     neat = joined.sum() >= 0.95 * entries.sum() and np.count_nonzero(after_events) >= 5
     if neat and after_events.sum() >= events.sum() / 2:
         warn(

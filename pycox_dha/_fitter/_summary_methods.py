@@ -203,8 +203,7 @@ class SummaryMethods:
 
     def _require_likelihood(self, statistic: str, instead: str) -> None:
         fit = self._fit
-        designed = fit.roles.weights is not None or fit.roles.cluster is not None
-        if fit.estimate.gamma > 1 or designed or np.any(fit.settings.penalizer):
+        if fit.estimate.gamma > 1 or fit.roles.is_designed or np.any(fit.settings.penalizer):
             raise StatError(
                 f"{statistic} is not valid with weights, clusters or a penalty, and gamma_ is "
                 f"{fit.estimate.gamma:.3g}. Use {instead}, or `unweighted_` if gamma is the only "

@@ -81,12 +81,12 @@ class Blend:
         model = newton.model().shrunk(share)
         members = [newton.without(self._rows[held]).shrunk(share) for held in self._held]
         log_rates = self._held_out(members)
-        value, kept = self._levelled(log_rates)[0], {Levels: 1.0, Additive: 1.0}
+        value, kept = self._with_best_intercepts(log_rates)[0], {Levels: 1.0, Additive: 1.0}
         for kind in {type(layer): None for layer in reversed(model.layers)}:
             without = self._held_out([member.scaled(kind, 0) for member in members])
             best = value, 1.0, np.zeros(0)
             for factor in _FACTORS:
-                trial, shift = self._levelled(
+                trial, shift = self._with_best_intercepts(
                     [b + factor * (a - b) for a, b in zip(log_rates, without, strict=True)]
                 )
                 if trial <= best[0]:
@@ -133,13 +133,13 @@ class Blend:
 
         held, everyone = np.concatenate(self._held), np.arange(len(self.matrix))
         change = correction(held, np.dstack(self._log_rates))
-        if len(held) < len(everyone):  # the held-out rows give the bias, and all rows the level
+        if len(held) < len(everyone):  # held-out rows give the bias, and all rows the intercept
             seen = model.log_rates(self.matrix)
             change += correction(everyone, seen) - correction(held, seen[..., held])
         return model.shifted(change)
 
     def start(self, k: int, n_shapes: int) -> Start:
-        """Return where member k of a layer with `n_shapes` starts, with its level set right."""
+        """Return where member k of a layer with `n_shapes` starts, with its intercept set right."""
         self._everyone = self._everyone or Likelihood(self.shapes.scale, self.outcome)
         member = self.members[k].yielded(n_shapes)
         events, expected = self._everyone(member.log_rates(self.matrix)).residual()
@@ -191,7 +191,7 @@ class Blend:
         pairs = zip(self._likelihoods, log_rates, strict=False)
         return np.concatenate([likelihood(logs.copy()).values for likelihood, logs in pairs])
 
-    def _levelled(self, log_rates: Sequence[np.ndarray]) -> tuple[float, np.ndarray]:
+    def _with_best_intercepts(self, log_rates: Sequence[np.ndarray]) -> tuple[float, np.ndarray]:
         """Return about the best likelihood that a shift of each cause gives, and those shifts."""
         fits = [own(logs.copy()) for own, logs in zip(self._likelihoods, log_rates, strict=True)]
         events, expected = (
@@ -202,10 +202,9 @@ class Blend:
         return sum(fit.values.sum() for fit in fits) + gain, shift[:, None]
 
     def _verdict(self, share: float, by_row: np.ndarray) -> Verdict:
-        rows, subjects = np.concatenate(self._held)[: len(by_row)], self.outcome.subjects
-        by_subject = np.bincount(
-            np.unique(rows if subjects is None else subjects[rows], return_inverse=True)[1], by_row
-        )
+        rows = np.concatenate(self._held)[: len(by_row)]
+        subjects = np.unique(self.outcome.subjects_or_rows[rows], return_inverse=True)[1]
+        by_subject = np.bincount(subjects, by_row)
         factor = self._n_rows / len(rows)
         return Verdict(
             share,

@@ -100,8 +100,7 @@ class Blocks:
 
     def _shared_levels(self) -> np.ndarray:
         """Return 1 for each level that two subjects have. Any other would only name a person."""
-        size, subjects = len(self.category), self.outcome.subjects
-        subjects = np.arange(len(self.matrix)) if subjects is None else subjects
+        size, subjects = len(self.category), self.outcome.subjects_or_rows
         at, someone = level_positions(self.matrix, self.firsts), np.zeros(size, int)
         someone[at] = subjects[:, None]
         others = np.bincount(at[someone[at] != subjects[:, None]], minlength=size)

@@ -85,7 +85,7 @@ class Uncertainty:
             max(float(sum(r.freedom for r in newton.regressions)), 3.0),
             float(gain),
             n_events,
-            len(outcome) if outcome.subjects is None else int(outcome.subjects.max()) + 1,
+            outcome.n_subjects,
             np.array([columns.low, columns.high, columns.factor * np.sqrt(squares)], np.float32),
             np.sqrt(2 * np.bincount(owners, squares, len(counts)) / counts.clip(1), dtype="f4"),
         )
@@ -134,15 +134,15 @@ class LayerErrors:
         # What is missed of the interactions can confound a column, so it does not average out.
         factor = min(1 + max(known.gain, 0) / _CONFOUNDING_GAIN, _MOST_CONFOUNDED) ** 0.5
         for k, (own, slope, by_shape) in enumerate(self._by_cause(by_node)):
-            level, table = by_shape[0], by_shape @ self._features.T
-            baseline = np.vstack([level.sum(axis=1), slope.sum(axis=2)])
+            intercept, table = by_shape[0], by_shape @ self._features.T
+            baseline = np.vstack([intercept.sum(axis=1), slope.sum(axis=2)])
             terms = np.vstack([baseline, table[own.which, :, own.features]])
-            terms[own.tied] -= self._ties(own) @ level.T
+            terms[own.tied] -= self._ties(own) @ intercept.T
             error[k, "joint"] = factor * (own.wary.root @ terms).T
             error[k, "rest"] = np.hstack(table * own.wary.rest[:, None])
-            error[k, "outside"] = level @ self._outside
+            error[k, "outside"] = intercept @ self._outside
             for category, at in enumerate(self._levels.T):
-                by_row = level * own.level_deviations[at]
+                by_row = intercept * own.level_deviations[at]
                 error[k, "levels", category] = (signed_buckets(at) @ by_row.T).T
             bias += own.baseline_bias @ baseline + np.einsum("stf,sf->t", table, own.bias)
         return Error(error | {"bias": np.c_[bias]})
@@ -155,16 +155,18 @@ class LayerErrors:
         # What is missed of the interactions cannot be much more than all that there is of them.
         most = 2 * (2 * known.gain + known.extra) / known.n_events
         for own, slope, by_shape in self._by_cause(by_node / scale):
-            level = by_shape[0]
-            terms = np.vstack([level[None], slope, by_shape[own.which] * x[own.features, None]])
-            terms[own.tied] -= self._ties(own)[:, None] * level
+            intercept = by_shape[0]
+            terms = np.vstack([intercept[None], slope, by_shape[own.which] * x[own.features, None]])
+            terms[own.tied] -= self._ties(own)[:, None] * intercept
             errors = np.tensordot(own.fitted.root, terms, 1)
             rest = np.square(own.fitted.rest) @ np.square(x)
             rest[0] += np.square(own.level_deviations[self._levels]).sum(axis=1)
             variance = np.einsum("jtn,jtn->tn", errors, errors)
             variance += np.einsum("stn,stn,sn->tn", by_shape, by_shape, rest)
-            total += variance + np.minimum(variance * known.extra / known.freedom, most * level**2)
-            total += level**2 * np.vecdot(self._outside, self._outside)
+            total += variance + np.minimum(
+                variance * known.extra / known.freedom, most * intercept**2
+            )
+            total += intercept**2 * np.vecdot(self._outside, self._outside)
         return total * np.square(scale, dtype=float)
 
     def _by_cause(self, by_node: np.ndarray) -> Iterator[tuple[Posterior, np.ndarray, np.ndarray]]:

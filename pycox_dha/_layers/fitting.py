@@ -19,7 +19,7 @@ from pycox_dha._layers.spikes import with_group_spikes
 from pycox_dha._layers.summary import Record, describe_pairs, describe_terms
 from pycox_dha._layers.terms import Terms
 from pycox_dha._layers.trees import Trees, grow
-from pycox_dha._layers.weighting import as_counts, harmonic_weights, linked
+from pycox_dha._layers.weighting import harmonic_weights, linked, with_honest_weights
 from pycox_dha._maths.time_scale import TimeScale
 from pycox_dha._maths.weights import Gamma
 
@@ -54,18 +54,18 @@ def fit_layers(
     """
     scale = TimeScale.fit(outcome, "marginal", options.n_causes)
     shapes = Shapes.on(with_group_spikes(scale, matrix, outcome), outcome)
-    fit, gamma = _Fit(matrix, layout, outcome, shapes, options), 1.0
+    fit, gamma = _Pass(matrix, layout, outcome, shapes, options), 1.0
     if options.gamma != 1:
         weights, gamma = harmonic_weights(fit.model, matrix, outcome, options.gamma, options.eps)
     if gamma == 1:
         model = fit.blend.calibrated(fit.model, fit.terms.design.none())
     else:
-        fit = _Fit(matrix, layout, replace(outcome, weights=weights), shapes, options)
+        fit = _Pass(matrix, layout, replace(outcome, weights=weights), shapes, options)
         model = linked(fit.model, fit.blend, outcome)
     return model, fit.uncertainty(layout) if options.intervals else None, fit.records, gamma
 
 
-class _Fit:
+class _Pass:
     """One pass through the layers, which leaves a `model` and its `records`."""
 
     model: LayeredHazard
@@ -79,7 +79,7 @@ class _Fit:
         learners = {"trees": self._trees, "net": self._net}
         names = [name for name in learners if name in options.layers]
         with tqdm(total=1 + len(names), desc="Layers", disable=not options.verbose) as bar:
-            self._additive(matrix, layout, as_counts(outcome, shapes), shapes)
+            self._additive(matrix, layout, with_honest_weights(outcome, shapes), shapes)
             bar.update()
             for name in names:
                 if reason := self._reason_to_skip(name):

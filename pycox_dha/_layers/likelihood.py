@@ -20,7 +20,7 @@ class Residual(NamedTuple):
     expected: np.ndarray
 
 
-class Fit(NamedTuple):
+class Agreement(NamedTuple):
     """How well some log rates fit. The last two have shape (n_causes, nodes, n).
 
     Attributes
@@ -73,12 +73,12 @@ class Likelihood:
         self._cells = band * len(outcome) + self._rows
         self._exact = not width.any()
 
-    def __call__(self, log_rates: np.ndarray) -> Fit:
+    def __call__(self, log_rates: np.ndarray) -> Agreement:
         """Return the fit of `log_rates`, shape (n_causes, nodes, n), which it overwrites.
 
         The slope is the events less the hazard that each node is expected to have had, given the
         interval. Of an interval with hazard ``h``, the curvature keeps the share
-        ``g (g + h - 1) / (1 - g)``, where ``g = h / (exp(h) - 1)``: what is known of its level.
+        ``g (g + h - 1) / (1 - g)``, where ``g = h / (exp(h) - 1)``: what is known of its size.
         """
         rates = np.exp(np.clip(log_rates, *LOG_RATE_LIMITS, out=log_rates), out=log_rates)
         causes, weights = len(rates), self.weights[self._rows]
@@ -102,7 +102,7 @@ class Likelihood:
             g = whole / np.expm1(whole)
             slope.reshape(causes, -1)[:, self._cells] -= spent
             curvature.reshape(causes, -1)[:, self._cells] += spent * (g * (g + whole - 1) / (1 - g))
-        return Fit(values, slope, curvature)
+        return Agreement(values, slope, curvature)
 
 
 def exposure_until(clock: np.ndarray, nodes: np.ndarray) -> np.ndarray:

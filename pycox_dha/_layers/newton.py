@@ -10,7 +10,7 @@ from scipy.special import expit
 
 from pycox_dha._layers.additive import Additive, Design, Levels
 from pycox_dha._layers.blocks import Block, Blocks
-from pycox_dha._layers.likelihood import Fit
+from pycox_dha._layers.likelihood import Agreement
 from pycox_dha._layers.model import LayeredHazard
 from pycox_dha._layers.quadratic import Quadratic, Sums
 from pycox_dha._layers.regression import Kind, Regression
@@ -176,7 +176,7 @@ class Newton:
                 own.add(block.features, block.levels, slope, curvature)
         return value
 
-    def fits(self, blocks: Iterable[Block] | None = None) -> Iterator[tuple[Block, Fit]]:
+    def fits(self, blocks: Iterable[Block] | None = None) -> Iterator[tuple[Block, Agreement]]:
         """Yield some `blocks`, or all, with how well the coefficients fit them."""
         table, levels, baseline = self._arrays()
         for block in self.blocks.first(len(self.blocks)) if blocks is None else blocks:

@@ -12,7 +12,7 @@ from pycox_dha._layers.quadratic import Quadratic, Sums
 from pycox_dha._layers.regression import Regression
 from pycox_dha._layers.shapes import Shapes
 
-_LEVEL, _NODE = 100.0, 2.0  # prior variances of the baseline as a whole, and at each node
+_INTERCEPT, _NODE = 100.0, 2.0  # prior variances of the intercept, and at each node
 _SHAPE, _NEARLY_ALL = 1.0, 0.85  # that of a node between visits, and the information then lacking
 _WARY = 8.0  # times a kind's usual variance, below which a wary prior never goes
 _MOST_STRAIGHT, _MOST_OTHERS = 300, 60  # unsolved coefficients whose covariances are kept
@@ -41,7 +41,7 @@ class Normal:
 class Posterior:
     """The errors of one cause's additive terms, levels and baseline.
 
-    The baseline has a term for its level and one for each node, with wide priors, because the clock
+    The baseline has an intercept and a term for each node, with wide priors, because the clock
     has followed the events' noise.
 
     Attributes
@@ -148,7 +148,7 @@ def _scatter(
     outcome, (r, chosen, *_) = newton.blocks.outcome, joint
     if outcome.weights is None and outcome.subjects is None:
         return None
-    subjects = np.arange(len(outcome)) if outcome.subjects is None else outcome.subjects
+    subjects = outcome.subjects_or_rows
     totals, ties = np.zeros((_BUCKETS, len(quadratic.pull)), np.float32), _ties(r, quadratic)
     for block, fit in newton.fits():
         slope = fit.slope[cause]
@@ -203,7 +203,7 @@ def _posterior(
         return result
 
     def solve(variances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        priors = np.r_[_LEVEL, np.full(n_base - 1, _NODE), variances[chosen]]
+        priors = np.r_[_INTERCEPT, np.full(n_base - 1, _NODE), variances[chosen]]
         root = quadratic.root(priors, r.level_variances, r.n_categories)
         return root, 1 / (1 / variances[others] + sums.information.T[rest])
 

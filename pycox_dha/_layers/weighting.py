@@ -16,7 +16,7 @@ from pycox_dha._layers.terms import Terms
 from pycox_dha._maths.weights import Gamma, Strength
 
 
-def as_counts(outcome: Outcome, shapes: Shapes) -> Outcome:
+def with_honest_weights(outcome: Outcome, shapes: Shapes) -> Outcome:
     """Scale the weights so that the likelihood claims no more precision than the rows have.
 
     With ``r`` a row's martingale residual under the cohort's hazard, the score's variance
@@ -58,7 +58,9 @@ def linked(model: LayeredHazard, blend: Blend, outcome: Outcome) -> LayeredHazar
     outcome = outcome.take(rows)
     layout = Layout([], causes, len(causes), causes[:0], causes[:0])
     terms = Terms(scores, layout, shapes, int(np.count_nonzero(outcome.events)))
-    blocks = Blocks(scores, as_counts(outcome, shapes), shapes.scale, terms.design, layout.n_levels)
+    blocks = Blocks(
+        scores, with_honest_weights(outcome, shapes), shapes.scale, terms.design, layout.n_levels
+    )
     newton = Newton(blocks, shapes, lambda own: log_rates[..., own])
     newton.offer([terms.straight(), terms.curved()], terms.design, solve=True)
     newton.run()

@@ -49,6 +49,8 @@ _RECORDS = {
 
 def encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
     """Return `value` as JSON, moving its arrays to `arrays`. NumPy's scalars become Python's."""
+    if value is None or type(value) in (str, int, bool):
+        return value
     if type(value).__module__ == f"pycox_dha.{_RECORDS.get(type(value).__name__)}":
         if hasattr(value, "_state"):
             state = value._state()
@@ -70,7 +72,7 @@ def encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
             return encode(value.item(), arrays)
         case float() if not math.isfinite(value):
             return {"float": repr(value)}
-        case _ if value is None or type(value) in (str, int, float, bool):
+        case _ if type(value) is float:
             return value
         case np.ndarray():
             arrays[name := str(len(arrays))] = np.require(value, requirements="C")

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from scipy.interpolate import PchipInterpolator
 
 from pycox_dha._storage.codec import decode, record, record_class
 from pycox_dha._storage.format_1_blend import as_layers
@@ -57,18 +56,20 @@ def _neural(state: dict[str, Any]) -> dict[str, Any]:
 
 def _time_scale(state: dict[str, Any]) -> Any:
     """Add what format 1 derived: its clock was a capped monotone cubic, with no jumps."""
-    knots, levels = state["knots"], state["levels"]
-    secants = np.diff(levels) / np.diff(knots)
-    slopes = PchipInterpolator(knots, levels)(knots, 1)
+    from scipy.interpolate import PchipInterpolator  # which other files do not wait for
+
+    knots, readings = state["knots"], state["levels"]
+    secants = np.diff(readings) / np.diff(knots)
+    slopes = PchipInterpolator(knots, readings)(knots, 1)
     slopes[1:-1] = np.minimum(slopes[1:-1], 2 * np.minimum(secants[:-1], secants[1:]))
     slopes[[0, -1]] = secants[[0, -1]]
-    end, median = levels[-1], state["median"]
+    end, median = readings[-1], state["median"]
     squashed = np.linspace(0, end / (end + median), 49)[:-1]
     grid = np.append(median * squashed / (1 - squashed), end)
     derived = {
         "slopes": np.stack([slopes[:-1], slopes[1:]]),
         "jumps": np.empty(0),
-        "turns": levels,
+        "turns": readings,
         "grid": np.linspace(0, end, 513) if state["kind"] == "linear" else grid,
     }
     return record("TimeScale", state | derived)
