@@ -97,7 +97,20 @@ class EvalSurv(pycox.evaluation.EvalSurv):
     def add_censor_est(
         self, censor_surv: pd.DataFrame | pycox.evaluation.EvalSurv, steps: str = "post"
     ) -> Self:
-        """Take each subject's chance of being uncensored, checked as `surv` is."""
+        """Take the censoring curves that `brier_score` and `nbll` weigh by.
+
+        Parameters
+        ----------
+        censor_surv : DataFrame of shape (times, n), or EvalSurv
+            Each subject's chance of being uncensored, laid out as `surv` is.
+        steps : {"post", "pre"}
+            Between two times of its index, read the earlier one or the later one.
+
+        Returns
+        -------
+        EvalSurv
+            This evaluator.
+        """
         if not isinstance(censor_surv, pycox.evaluation.EvalSurv):
             censor_surv = EvalSurv(censor_surv, self.durations, 1 - self.events, steps=steps)
         return super().add_censor_est(censor_surv)
@@ -105,8 +118,15 @@ class EvalSurv(pycox.evaluation.EvalSurv):
     def add_km_censor(self, steps: str = "post") -> Self:
         """Estimate censoring by Kaplan-Meier, with events leaving before tied censorings.
 
-        The curve is stored once for all subjects. It is exact at every time, so `steps` has no
-        effect.
+        Parameters
+        ----------
+        steps
+            Has no effect, since the curve is exact at every time. pycox has this argument.
+
+        Returns
+        -------
+        EvalSurv
+            This evaluator.
         """
         times, exits = np.unique(np.append(self.durations, 0.0), return_inverse=True)
         lost, ended = (np.bincount(exits[:-1], w, len(times)) for w in (self.events == 0, None))
@@ -134,11 +154,16 @@ class EvalSurv(pycox.evaluation.EvalSurv):
         Parameters
         ----------
         method : {"half_ties", "antolini", "adj_antolini"}
-            ``"half_ties"`` gives a tied prediction half credit, so that a constant scores 0.5.
-            It reads an event that comes before the curves part at the first time where they do,
-            so that under proportional hazards it is Harrell's C on an index of any fineness.
-            The other two give pycox's values: ``"antolini"`` gives a tie no credit, and
-            ``"adj_antolini"`` also gives full credit to a tie between simultaneous events.
+            ``"half_ties"`` gives a tied prediction half credit, so that a constant scores 0.5. It
+            reads an event that comes before the curves part at the first time where they do, so
+            that under proportional hazards it is Harrell's C on an index of any fineness. The other
+            two give pycox's values: ``"antolini"`` gives a tie no credit, and ``"adj_antolini"``
+            also gives full credit to a tie between simultaneous events.
+
+        Returns
+        -------
+        float
+            The share of comparable pairs that are ordered rightly. Higher is better.
         """
         if method not in _METHODS:
             raise ValueError(f"method must be one of {listed(_METHODS)}, but is {method!r}.")
@@ -155,35 +180,131 @@ class EvalSurv(pycox.evaluation.EvalSurv):
         return require_pairs(pairs.share(tie=0.0 if method == "antolini" else 0.5))
 
     def brier_score(self, time_grid: ArrayLike, max_weight: float = np.inf) -> pd.Series:
-        """Return the Brier score at each time, with censoring weights of at most `max_weight`."""
+        """Return the Brier score at each time, with inverse-probability-of-censoring weights.
+
+        Parameters
+        ----------
+        time_grid : shape (times,)
+            The times at which to score.
+        max_weight
+            The largest censoring weight that a subject may have.
+
+        Returns
+        -------
+        Series
+            The score, indexed by `time_grid`. Lower is better.
+        """
         return self._weighted(_squared_error, time_grid, max_weight).rename("brier_score")
 
     def nbll(self, time_grid: ArrayLike, max_weight: float = np.inf) -> pd.Series:
-        """Return the negative binomial log-likelihood at each time, weighted as `brier_score`."""
+        """Return the negative binomial log-likelihood at each time, weighted as `brier_score`.
+
+        Parameters
+        ----------
+        time_grid : shape (times,)
+            The times at which to score.
+        max_weight
+            The largest censoring weight that a subject may have.
+
+        Returns
+        -------
+        Series
+            The score, indexed by `time_grid`. Lower is better.
+        """
         return self._weighted(_log_loss, time_grid, max_weight).rename("nbll")
 
     def brier_score_admin(self, time_grid: ArrayLike) -> pd.Series:
-        """Return the Brier score at each time, among those whose follow-up would reach it."""
+        """Return the Brier score at each time, among those whose `censor_durations` reach it.
+
+        Parameters
+        ----------
+        time_grid : shape (times,)
+            The times at which to score.
+
+        Returns
+        -------
+        Series
+            The score, indexed by `time_grid`. Lower is better.
+        """
         return self._administrative(_squared_error, time_grid).rename("brier_score")
 
     def nbll_admin(self, time_grid: ArrayLike) -> pd.Series:
-        """Return the negative binomial log-likelihood, among the same as `brier_score_admin`."""
+        """Return the negative binomial log-likelihood, among the same as `brier_score_admin`.
+
+        Parameters
+        ----------
+        time_grid : shape (times,)
+            The times at which to score.
+
+        Returns
+        -------
+        Series
+            The score, indexed by `time_grid`. Lower is better.
+        """
         return self._administrative(_log_loss, time_grid).rename("nbll")
 
     def integrated_brier_score(self, time_grid: ArrayLike, max_weight: float = np.inf) -> float:
-        """Return the time average of `brier_score` over `time_grid`."""
+        """Return the time average of `brier_score` over `time_grid`.
+
+        Parameters
+        ----------
+        time_grid : shape (times,)
+            Two or more times to average over.
+        max_weight
+            The largest censoring weight that a subject may have.
+
+        Returns
+        -------
+        float
+            The mean score. Lower is better.
+        """
         return _time_average(self.brier_score(time_grid, max_weight))
 
     def integrated_nbll(self, time_grid: ArrayLike, max_weight: float = np.inf) -> float:
-        """Return the time average of `nbll` over `time_grid`."""
+        """Return the time average of `nbll` over `time_grid`.
+
+        Parameters
+        ----------
+        time_grid : shape (times,)
+            Two or more times to average over.
+        max_weight
+            The largest censoring weight that a subject may have.
+
+        Returns
+        -------
+        float
+            The mean score. Lower is better.
+        """
         return _time_average(self.nbll(time_grid, max_weight))
 
     def integrated_brier_score_admin(self, time_grid: ArrayLike) -> float:
-        """Return the time average of `brier_score_admin` over `time_grid`."""
+        """Return the time average of `brier_score_admin` over `time_grid`.
+
+        Parameters
+        ----------
+        time_grid : shape (times,)
+            Two or more times to average over.
+
+        Returns
+        -------
+        float
+            The mean score. Lower is better.
+        """
         return _time_average(self.brier_score_admin(time_grid))
 
     def integrated_nbll_admin(self, time_grid: ArrayLike) -> float:
-        """Return the time average of `nbll_admin` over `time_grid`."""
+        """Return the time average of `nbll_admin` over `time_grid`.
+
+        Parameters
+        ----------
+        time_grid : shape (times,)
+            Two or more times to average over.
+
+        Returns
+        -------
+        float
+            The mean score. Lower is better.
+        """
         return _time_average(self.nbll_admin(time_grid))
 
     def _weighted(self, loss: Loss, time_grid: ArrayLike, max_weight: float) -> pd.Series:

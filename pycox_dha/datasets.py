@@ -1,10 +1,11 @@
 """pycox's data sets, under the same names and in the same cache.
 
-Each is read with ``read_df()``. The cache is the folder that ``PYCOX_DATA_DIR`` names when pycox
-is first imported.
+Each is read with ``read_df()``, which returns a DataFrame with a row for each subject. The cache is
+the folder that ``PYCOX_DATA_DIR`` names when pycox is first imported.
 
 - ``support``, ``metabric``, ``gbsg``, ``flchain`` and ``nwtco`` are downloaded on first use.
 - ``rr_nl_nhp``, ``sac3`` and ``sac_admin5`` are simulated on first use.
+  ``read_df(add_true=True)`` adds their true event and censoring times.
 - ``kkbox`` and ``kkbox_v1`` need a Kaggle account and a call of ``download_kkbox()``.
 """
 
@@ -70,7 +71,18 @@ class _Simulated(_host.from_simulations._SimDataset):
     cols_true = ["duration_true", "event_true", "censoring_true"]  # noqa: RUF012
 
     def read_df(self, add_true: bool = False) -> pd.DataFrame:
-        """Return the rows. `add_true` adds the ``*_true`` columns, which give the outcome away."""
+        """Return the rows, simulating them on first use.
+
+        Parameters
+        ----------
+        add_true
+            Whether to add the ``*_true`` columns, which give the outcome away.
+
+        Returns
+        -------
+        DataFrame
+            The covariates, ``duration`` and ``event``.
+        """
         with _borrowed_random_state():
             return super().read_df(bool(add_true))
 
@@ -134,7 +146,18 @@ class _SACAdmin5(_DiscreteTime, _Simulated, _host.from_simulations._SACAdmin5):
 
 class _FromKaggle(_host.from_kkbox._DatasetKKBoxChurn):
     def read_df(self, *args: Any, **kwargs: Any) -> pd.DataFrame:
-        """Return the rows, with pycox's options, or raise `FileNotFoundError`."""
+        """Return the rows, or raise `FileNotFoundError` if they have not been downloaded.
+
+        Parameters
+        ----------
+        *args, **kwargs
+            The options of pycox's ``read_df`` for this data set, such as ``log_trans``.
+
+        Returns
+        -------
+        DataFrame
+            The covariates, ``duration``, ``event`` and the subscriber ``msno``.
+        """
         rows = super().read_df(*args, **kwargs) if self._path_dir.exists() else None
         if rows is None:
             raise FileNotFoundError(
@@ -156,7 +179,23 @@ class _KKBox(_FromKaggle, _host.from_kkbox._DatasetKKBoxAdmin):
     __doc__ = _host.kkbox.__doc__
 
 
-support, metabric, gbsg = _host.support, _host.metabric, _host.gbsg
-flchain, nwtco = _Flchain(), _Nwtco()
-rr_nl_nhp, sac3, sac_admin5 = _RRNLNPH(), _SAC3(), _SACAdmin5()
-kkbox, kkbox_v1 = _KKBox(), _KKBoxV1()
+#: 8,873 seriously ill adults in hospital, from the SUPPORT study.
+support = _host.support
+#: 1,904 women with breast cancer, from the METABRIC study.
+metabric = _host.metabric
+#: 2,232 women with breast cancer, from Rotterdam and the German Breast Cancer Study Group.
+gbsg = _host.gbsg
+#: Serum free light chain and mortality in Olmsted County, from R's ``survival``.
+flchain = _Flchain()
+#: Relapse in the National Wilms' Tumor Study, from R's ``survival``.
+nwtco = _Nwtco()
+#: 25,000 simulated rows whose hazards are neither linear nor proportional.
+rr_nl_nhp = _RRNLNPH()
+#: 100,000 simulated rows with discrete times and 45 covariates.
+sac3 = _SAC3()
+#: 50,000 simulated rows with discrete times and a known end of follow-up for each.
+sac_admin5 = _SACAdmin5()
+#: Churn among the subscribers of KKBOX, with each one's known end of follow-up.
+kkbox = _KKBox()
+#: pycox's first version of the KKBOX data, as in the paper on Cox-Time.
+kkbox_v1 = _KKBoxV1()

@@ -40,18 +40,34 @@ def report(
     Parameters
     ----------
     models
-        One model or a dict of them, as in `score`.
-    X, y, reference, censoring, conditional_after, groups, level
-        As in `score`.
+        A fitted model, its predictions, or a dict of names and either, as in `score`.
+    X : n rows, or None
+        The held-out covariates, as the model takes them. Predictions need them only for the
+        censoring weights.
+    y : n rows
+        The held-out outcome, in any form that `score` takes.
     path
-        The file. An earlier one is replaced only once the new one is complete.
+        The file to write. An earlier one is replaced only once the new one is complete.
     times : optional
         Up to six horizons. The default is round numbers near the quartiles of the event times.
     cause : optional
-        One of the competing causes. The default is each in turn.
+        One of the competing causes, counted from 1. The default is each in turn.
+    reference : optional
+        The name of the model that the others in a dict are compared with. The default is the first.
+    censoring
+        Where the censoring weights come from, as in `score`. ``"km"`` is Kaplan-Meier, and
+        ``"auto"`` also allows for columns of `X` that predict censoring.
+    conditional_after : scalar or shape (n,), optional
+        The time already survived. Only rows still followed then are scored, and horizons count from
+        there.
+    groups : shape (n,), optional
+        The subject of each row. Intervals count a subject's rows as one.
     X_train : optional
         The training rows, to show drift from. This package's estimators and fitter do without.
+    level
+        The confidence of the intervals, between 0 and 1.
     title
+        The heading of the page.
 
     Returns
     -------

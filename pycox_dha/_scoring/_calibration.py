@@ -39,18 +39,31 @@ def calibration(
 
     Parameters
     ----------
-    model, X, y, censoring, conditional_after, groups
-        As in `score`. Start-stop rows and intervals are refused.
+    model
+        A fitted model, its predictions, or a dict of names and either, as in `score`.
+    X : n rows, or None
+        The held-out covariates, as the model takes them. Predictions need them only for the
+        censoring weights.
+    y : n rows
+        The held-out outcome, in any form that `score` takes but start-stop rows and intervals.
     times : optional
         One or more horizons. The default is the median event time in `y`.
     n_groups
         The number of groups, of equal size. Equal predictions stay together, so there may be fewer.
     smooth
-        Whether to give, in place of the groups, the smooth curve behind ``ici`` at the middles of
-        50 equal bins. Their ``n`` is a histogram of the risks. The outermost 0.5% of rows on either
-        side are counted in the end bins.
+        Whether to give, in place of the groups, a spline of observed on predicted risk at the
+        middles of 50 equal bins. Their ``n`` is a histogram of the risks, whose end bins also hold
+        the outermost 0.5% of rows.
+    censoring
+        Where the censoring weights come from, as in `score`. ``"km"`` is Kaplan-Meier, and
+        ``"auto"`` also allows for columns of `X` that predict censoring.
+    conditional_after : scalar or shape (n,), optional
+        The time already survived. Only rows still followed then are scored, and horizons count from
+        there.
+    groups : shape (n,), optional
+        The subject of each row. Intervals count a subject's rows as one.
     level
-        The confidence level of the observed risk's interval.
+        The confidence of the observed risk's interval, between 0 and 1.
 
     Returns
     -------

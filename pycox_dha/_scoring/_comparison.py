@@ -56,7 +56,7 @@ def compare(
     Parameters
     ----------
     models
-        Names and models. Each is copied for every fold, and is one of:
+        A dict of names and models. Each is copied for every fold, and is one of:
 
         - an estimator of this package, a pipeline, or any other estimator in scikit-learn's
           style, which gets the raw rows;
@@ -72,21 +72,30 @@ def compare(
         Raw covariates: a pandas, polars or pyarrow table, or an array. Dates serve the censoring
         weights alone, unless a pipeline, a formula or an estimator of your own reads them.
     y : n rows
-        The outcome, as in `score`.
-    times, grid, metrics
-        As in `score`. The default horizons come from all of `y`, so every fold shares them.
-    censoring, conditional_after
-        As in `score`. How censoring depends on covariates is learnt once from all rows, and its
-        course over time in each test fold. Models are trained on all of their rows' follow-up.
+        The outcome, in any form that `score` takes.
+    times : optional
+        The horizons. The default is the quartiles of the event times in all of `y`, so that every
+        fold shares them.
+    grid : optional
+        The times that ``integrated_brier`` averages over. The default is 100 evenly spaced times
+        from 0 to the last horizon.
+    metrics : str or list of str, optional
+        Any of the metrics of `score`. The default is all that are valid.
+    censoring
+        Where the censoring weights come from, as in `score`. How censoring depends on covariates is
+        learnt once from all rows, and its course over time in each test fold.
+    conditional_after : scalar or shape (n,), optional
+        The time already survived. Only test rows still followed then are scored, and horizons count
+        from there. Models are still trained on all of the follow-up.
     groups : shape (n,), optional
         The subject of each row. A subject's rows stay in one fold.
     cv
-        A number of folds, which are shuffled and balanced by event. Or a scikit-learn splitter,
-        or a list of ``(train, test)`` positions.
+        A number of folds, which are shuffled and balanced by event. Or a scikit-learn splitter, or
+        a list of ``(train, test)`` positions.
     n_repeats
         How often to reshuffle, if `cv` is a number.
-    n_jobs
-        The number of processes, as in scikit-learn.
+    n_jobs : optional
+        The number of processes, as in scikit-learn. The default is one.
     verbose
         Whether to show a progress bar.
     random_state
@@ -130,16 +139,41 @@ def compare_risk_groups(
 
     Parameters
     ----------
-    models, X, y, times, censoring, conditional_after, groups, cv, n_repeats, n_jobs, verbose
-        As in `compare`. Start-stop rows and intervals are refused.
-    random_state
-        As in `compare`.
-    group_by
+    models
+        A dict of names and models, as in `compare`.
+    X : n rows
+        Raw covariates: a pandas, polars or pyarrow table, or an array. Dates serve the censoring
+        weights alone, unless a pipeline, a formula or an estimator of your own reads them.
+    y : n rows
+        The outcome, in any form that `score` takes but start-stop rows and intervals.
+    group_by : optional
         By default, boosted trees fitted on each fold's training rows set the groups. The name of
         one of `models` uses that model's risk of any event at the middle horizon. This handicaps
         it: within its own groups a model has used up most of its ranking, and its rivals have not.
     n_groups
         The number of groups, of equal size apart from ties.
+    times : optional
+        The horizons. The default is the quartiles of the event times in all of `y`, so that every
+        fold shares them.
+    censoring
+        Where the censoring weights come from, as in `score`. How censoring depends on covariates is
+        learnt once from all rows, and its course over time in each test fold.
+    conditional_after : scalar or shape (n,), optional
+        The time already survived. Only test rows still followed then are scored, and horizons count
+        from there. Models are still trained on all of the follow-up.
+    groups : shape (n,), optional
+        The subject of each row. A subject's rows stay in one fold.
+    cv
+        A number of folds, which are shuffled and balanced by event. Or a scikit-learn splitter, or
+        a list of ``(train, test)`` positions.
+    n_repeats
+        How often to reshuffle, if `cv` is a number.
+    n_jobs : optional
+        The number of processes, as in scikit-learn. The default is one.
+    verbose
+        Whether to show a progress bar.
+    random_state
+        Seeds the folds, and every estimator whose own `random_state` is None.
 
     Returns
     -------

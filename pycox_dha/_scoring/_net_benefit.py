@@ -29,22 +29,40 @@ def net_benefit(
 ) -> pd.DataFrame:
     """Return the net benefit of treating everyone whose risk by `time` reaches each threshold.
 
-    With a share P treated at the threshold q, among whom the observed risk is F,
+    This is decision curve analysis. With a share P treated at the threshold q, among whom the
+    observed risk is F::
 
-        net benefit = P * (F - (1 - F) * q / (1 - q)).
+        net benefit = P * (F - (1 - F) * q / (1 - q))
 
     It counts events caught for each person, less needless treatments at the rate that q implies.
     Treating nobody has a net benefit of 0.
 
     Parameters
     ----------
-    model, X, y, reference, censoring, conditional_after, groups, level
-        As in `score`. An array of predictions is for `time`.
+    model
+        A fitted model, its predictions, or a dict of names and either, as in `score`.
+    X : n rows, or None
+        The held-out covariates, as the model takes them. Predictions need them only for the
+        censoring weights.
+    y : n rows
+        The held-out outcome, in any form that `score` takes but start-stop rows and intervals.
     time
-        The horizon.
+        The horizon. An array of predictions is for this time.
     thresholds : optional
-        Risks from 0 to below 1. The default is 10 to 99 round steps, up to the risk that 1% of the
-        rows exceed.
+        The risks at which to treat, from 0 to below 1. The default is 10 to 99 round steps, up to
+        the risk that 1% of the rows exceed.
+    reference : optional
+        The name of the model that the others in a dict are compared with. The default is the first.
+    censoring
+        Where the censoring weights come from, as in `score`. ``"km"`` is Kaplan-Meier, and
+        ``"auto"`` also allows for columns of `X` that predict censoring.
+    conditional_after : scalar or shape (n,), optional
+        The time already survived. Only rows still followed then are scored, and horizons count from
+        there.
+    groups : shape (n,), optional
+        The subject of each row. Intervals count a subject's rows as one.
+    level
+        The confidence of the intervals, between 0 and 1.
 
     Returns
     -------

@@ -20,21 +20,24 @@ def recalibrate(model: Model, X: Rows, y: object, *, groups: ArrayLike | None = 
     """Return a copy of a fitted model whose predictions suit the cohort `X` and `y`.
 
     Each cause's hazard is multiplied by ``exp(a(t) + b s(x, t))``, where ``s`` is the log of the
-    model's own hazard. So the level, the shape in time and the spread of the risks are
+    model's own hazard. So the intercept, the shape in time and the spread of the risks are
     fitted again, and what each column does is not. Judge the result on rows other than these.
 
     Parameters
     ----------
     model
         A fitted model of this package, also inside a pipeline or a search. It is not changed.
-    X, y
-        The new cohort, with any outcome that the model was fitted to, and any weights.
+    X : n rows
+        The new cohort's covariates, as the model takes them.
+    y : n rows
+        Its outcome, of any kind that the model can be fitted to, with any weights.
     groups : shape (n,), optional
         The subject of each row.
 
     Returns
     -------
-    A model of the same class, which `save` takes. Its intervals allow for both cohorts.
+    model
+        A copy of the same class, which `save` takes. Its intervals allow for both cohorts.
     """
     check_same_rows(X, y, groups)
     result = copy.deepcopy(model)

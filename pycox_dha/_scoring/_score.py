@@ -41,23 +41,25 @@ def score(
     Parameters
     ----------
     model
-        A fitted model of this package, pycox, lifelines, scikit-survival or hazardous, also
-        inside a pipeline or search. Or its predictions: a time x subject DataFrame of survival,
-        survival at `times` with shape (n, times), or incidences with shape (n, causes, times).
-        Or a dict of names and any of these.
+        A fitted model of this package, pycox, lifelines, scikit-survival or hazardous, also inside
+        a pipeline or search. Or its predictions: a time x subject DataFrame of survival, survival
+        at `times` with shape (n, times), or incidences with shape (n, causes, times). Or a dict of
+        names and any of these.
     X : n rows, or None
-        The covariates as `model` takes them. Predictions need them only for the censoring weights.
+        The held-out covariates, as the model takes them. Predictions need them only for the
+        censoring weights.
     y : n rows
-        ``(durations, events)``, a `Target`, a structured array, or a DataFrame with
-        ``duration``, ``event`` and optionally ``entry`` and ``weights``.
+        The held-out outcome: ``(durations, events)``, a `Target`, a structured array, or a
+        DataFrame with ``duration``, ``event`` and optionally ``entry`` and ``weights``.
     y_train : optional
         The training outcome. It only keeps the horizons within the training follow-up.
     times : optional
-        The horizons. The default is the quartiles of the event times in `y`.
+        The horizons: the times by which risk is scored. The default is the quartiles of the event
+        times in `y`.
     grid : optional
-        The times that ``integrated_brier`` averages over. The default is 100 evenly spaced
-        times from 0 to the last horizon, or `times` for predictions given only at `times`.
-    metrics : optional
+        The times that ``integrated_brier`` averages over. The default is 100 evenly spaced times
+        from 0 to the last horizon, or `times` for predictions given only at `times`.
+    metrics : str or list of str, optional
         Any of ``uno_c``, ``brier``, ``auc``, ``integrated_brier``, ``c_index``, ``antolini_c``,
         ``log_likelihood``, ``ipa``, ``observed_expected``, ``calibration_slope`` and ``ici``. The
         default is all that are valid for the outcome and the model. Competing risks rule out
@@ -65,22 +67,25 @@ def score(
     reference : optional
         The name of the model that the others in a dict are compared with. The default is the first.
     censoring
-        Where the weights come from. ``"auto"`` allows for the columns of `X` that predict
-        censoring, among those that a model reads and any date of enrolment. With none it is
-        Kaplan-Meier, as is ``"km"``. A list of names gives the columns to choose among. An array,
-        shape (n,), is each row's known end of follow-up. A model is of the time to censoring, and
-        a copy is fitted on these rows unless it is fitted already.
+        Where the weights come from that let the rows still followed stand for the censored ones:
+
+        - ``"km"``: the Kaplan-Meier estimate of censoring.
+        - ``"auto"``: the same, but allowing for columns of `X` that predict censoring, among those
+          that a model reads and any date of enrolment.
+        - A list of names: the columns to choose among.
+        - An array of shape (n,): each row's known end of follow-up.
+        - A model of the time to censoring. A copy is fitted on these rows, unless it is fitted.
     conditional_after : scalar or shape (n,), optional
-        Scores the rows that are still followed then, given their survival so far. `times` count
-        from there, and so does an array of predictions. `y` and a DataFrame count from the origin.
+        The time already survived. Only rows still followed then are scored. `times` and an array of
+        predictions count from there, and `y` and a DataFrame from the origin.
     groups : shape (n,), optional
-        The subject of each row. Intervals take a subject's rows as one unit, as they do likely
-        copies of a row, and the likelihood is a mean over subjects.
+        The subject of each row. Intervals count a subject's rows as one, as they do likely copies
+        of a row, and the likelihood is a mean over subjects.
     n_bootstrap
-        The number of resamples behind percentile intervals. With 0, the intervals come from each
-        row's influence.
+        The number of resamples behind percentile intervals. With 0, the intervals come from
+        influence functions, which is much faster.
     level
-        The confidence level of the intervals.
+        The confidence of the intervals, between 0 and 1.
     random_state
         Seeds the resamples. Models scored with the same seed get the same resamples.
 

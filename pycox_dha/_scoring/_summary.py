@@ -27,10 +27,10 @@ def summarize(
     ----------
     scores
         The result of `compare` or `compare_risk_groups`.
-    reference
+    reference : optional
         The name of the model to test the others against. The default is the first.
     level
-        The confidence level of the intervals.
+        The confidence of the intervals, between 0 and 1.
 
     Returns
     -------

@@ -34,21 +34,23 @@ def contributions(
 
     The parts are Shapley values. A background row turns into the row a column at a time, in a
     random order and in the reverse of it, and each column gets the mean change in risk at its turn.
-    They add up exactly.
+    They add up exactly. This needs the extra ``shap``.
 
     Parameters
     ----------
-    model, X
-        A fitted model, and the table or matrix of the rows to explain.
+    model
+        A fitted model of this package or of its hosts, also inside a pipeline or a search.
+    X : n rows
+        The table or matrix of the rows to explain.
     time
         The horizon.
     background : optional
         The people to compare with, such as the training rows. The default is `X`.
     columns : optional
-        Some columns, or a dict of names and lists of columns that count as one. The rest count
-        as one more. The default is each column on its own.
-    cause
-        One of the competing causes. The default is any event.
+        Some columns, or a dict of names and lists of columns that count as one. The rest count as
+        one more. The default is each column on its own.
+    cause : optional
+        One of the competing causes, counted from 1. The default is any event.
     n_samples
         How many background rows stand for all, each with an order of its own.
     random_state

@@ -74,27 +74,29 @@ def partial_effect(
 
     Parameters
     ----------
-    model, X
-        A fitted model, and the table or matrix of the rows to average over.
+    model
+        A fitted model of this package or of its hosts, also inside a pipeline or a search.
+    X : n rows
+        The table or matrix of the rows to average over.
     column
-        A name, or a position in a matrix.
+        The column's name, or its position in a matrix.
     values : optional
-        The default is the column's levels in `X`, up to the 20 commonest, or its numbers: all if
-        there are at most 20, and else 20 that span its middle 95%.
+        The values to try. The default is the column's levels in `X`, up to the 20 commonest, or its
+        numbers: all if there are at most 20, and else 20 that span its middle 95%.
     times : optional
-        The default divides the model's follow-up into 40 equal parts.
-    cause
-        One of the competing causes. The default is any event.
+        The horizons. The default divides the model's follow-up into 40 equal parts.
+    cause : optional
+        One of the competing causes, counted from 1. The default is any event.
     level
-        The confidence level. The limits are for the mean over these very rows.
+        The confidence of the intervals, which are for the mean over these very rows.
     sample_weight : shape (n,), optional
         The rows' weights in the mean.
 
     Returns
     -------
     DataFrame
-        Columns ``value``, ``time``, ``risk``, ``lower`` and ``upper``. The limits are NaN for a
-        model that has no intervals.
+        A row for each value and time, with the columns ``value``, ``time``, ``risk``, ``lower`` and
+        ``upper``. The limits are NaN for a model that has no intervals.
     """
     check_level(level)
     table = Table(model, X, cause)
@@ -143,12 +145,33 @@ def contrast(
     - ``restricted_mean_difference``: the event-free time that is gained up to ``t``, which is minus
       the area under the risk difference.
 
-    The other parameters are as in `partial_effect`. With a `cause`, the hazard is that cause's own.
+    Parameters
+    ----------
+    model
+        A fitted model of this package or of its hosts, also inside a pipeline or a search.
+    X : n rows
+        The table or matrix of the rows to average over.
+    column
+        The column's name, or its position in a matrix.
+    first
+        The value to compare with, such as no treatment.
+    second
+        The value of interest, such as the treatment.
+    times : optional
+        The horizons. The default divides the model's follow-up into 40 equal parts.
+    cause : optional
+        One of the competing causes, whose own risk and hazard are then compared. The default is any
+        event.
+    level
+        The confidence of the intervals, which are for the mean over these very rows.
+    sample_weight : shape (n,), optional
+        The rows' weights in the mean.
 
     Returns
     -------
     DataFrame
-        Columns ``measure``, ``time``, ``value``, ``lower`` and ``upper``.
+        A row for each measure and time, with the columns ``measure``, ``time``, ``value``,
+        ``lower`` and ``upper``. The limits are NaN for a model that has no intervals.
     """
     check_level(level)
     table = Table(model, X, cause)

@@ -43,19 +43,33 @@ def importance(
 
     Parameters
     ----------
-    model, X, y, censoring, conditional_after, groups, level
-        As in `evaluation.score`. The rows should be held out.
+    model
+        A fitted model of this package or of its hosts, also inside a pipeline or a search.
+    X : n rows
+        A table or matrix of held-out covariates.
+    y : n rows
+        The held-out outcome, in any form that `evaluation.score` takes.
     columns : optional
         Some columns, or a dict of names and lists of columns to shuffle together. The default is
         each column that the model reads.
     metric : {"brier", "auc", "uno_c", "log_likelihood"}, optional
-        The default is the Brier score, or the likelihood if the outcome allows nothing else.
+        The score. The default is Brier's, or the likelihood if the outcome allows nothing else.
     times : optional
         The horizons that the score is averaged over. The default is the events' quartiles.
-    cause
-        One of the competing causes. The default is any event.
+    cause : optional
+        One of the competing causes, counted from 1. The default is any event.
+    censoring
+        Where the censoring weights come from, as in `evaluation.score`. ``"km"`` is Kaplan-Meier,
+        and ``"auto"`` also allows for columns of `X` that predict censoring.
+    conditional_after : scalar or shape (n,), optional
+        The time already survived. Only rows still followed then are scored, and horizons count from
+        there.
+    groups : shape (n,), optional
+        The subject of each row. Intervals count a subject's rows as one.
     n_repeats : optional
         Shuffles of each column. The default is enough for 10,000 rows in all, and at most 10.
+    level
+        The confidence of the intervals, between 0 and 1.
     random_state
         Seeds the shuffles, which are the same for every column.
 

@@ -32,25 +32,34 @@ def plot_survival(
 
     Parameters
     ----------
-    model, X
-        A fitted model and a few rows, or predictions, as in `evaluation.score`.
+    model
+        A fitted model or its predictions, as in `evaluation.score`.
+    X : up to 500 rows
+        The covariates of the subjects to draw. Predictions need none.
     times : optional
         Where to evaluate the curves. The default spans the model's follow-up.
     conditional_after : scalar or shape (n,), optional
         The time already survived, from which `times` then count.
-    entry, groups : shape (n,), optional
-        Make the rows covariate paths, for a model of this package: a row holds from its `entry`
-        until its subject's next row. Each subject has one curve, from its first entry.
+    entry : shape (n,), optional
+        For covariates that change, with a model of this package: the time from which each row
+        holds, until its subject's next row.
+    groups : shape (n,), optional
+        With `entry`, the subject of each row. Each subject has one curve, from its first entry.
     level
-        The confidence level of a band around each of up to ten curves, for a model that has
-        intervals, and not along paths. None draws no bands.
+        The confidence of a band around each of up to ten curves, for a model that has intervals and
+        without `entry`. None draws no bands.
     labels : optional
-        A legend entry for each curve. The default is the index of `X`, or the subjects in
-        `groups`, for up to ten curves.
+        A legend entry for each curve. The default is the index of `X`, or the subjects in `groups`,
+        for up to ten curves.
     ax : optional
         The axes to draw on. The default is those of a new figure.
     **style
-        Passed to ``Axes.plot``.
+        Passed to ``Axes.plot``, such as ``linestyle``.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
     """
     if "cause" in style:
         raise TypeError(
@@ -80,7 +89,41 @@ def plot_incidence(
     ax: Axes | None = None,
     **style: Any,
 ) -> Axes:
-    """Draw each row's cumulative incidence of `cause`. The rest is as in `plot_survival`."""
+    """Draw the cumulative incidence of one cause for each row of `X`.
+
+    Parameters
+    ----------
+    model
+        A fitted model or its predictions, as in `evaluation.score`.
+    X : up to 500 rows
+        The covariates of the subjects to draw. Predictions need none.
+    times : optional
+        Where to evaluate the curves. The default spans the model's follow-up.
+    cause
+        The cause to draw, counted from 1.
+    conditional_after : scalar or shape (n,), optional
+        The time already survived, from which `times` then count.
+    entry : shape (n,), optional
+        For covariates that change, with a model of this package: the time from which each row
+        holds, until its subject's next row.
+    groups : shape (n,), optional
+        With `entry`, the subject of each row. Each subject has one curve, from its first entry.
+    level
+        The confidence of a band around each of up to ten curves, for a model that has intervals and
+        without `entry`. None draws no bands.
+    labels : optional
+        A legend entry for each curve. The default is the index of `X`, or the subjects in `groups`,
+        for up to ten curves.
+    ax : optional
+        The axes to draw on. The default is those of a new figure.
+    **style
+        Passed to ``Axes.plot``, such as ``linestyle``.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+    """
     subjects = Subjects(model, X, times, conditional_after, entry, groups)
     incidence = subjects.incidence()
     name = "Cumulative incidence" + f" of cause {cause}" * (len(incidence) > 1)
@@ -102,9 +145,36 @@ def plot_hazard(
     ax: Axes | None = None,
     **style: Any,
 ) -> Axes:
-    """Draw each row's hazard under a DHA model, of any event or of one `cause`.
+    """Draw the hazard of each row of `X`, in events per unit of time.
 
-    The rest is as in `plot_survival`.
+    Parameters
+    ----------
+    model
+        A fitted `DHA` or `DHASurvivalAnalysis`.
+    X : up to 500 rows
+        The covariates of the subjects to draw.
+    times : optional
+        Where to evaluate the curves. The default spans the model's follow-up.
+    cause : optional
+        One of the competing causes, counted from 1. The default is any event.
+    conditional_after : scalar or shape (n,), optional
+        The time already survived, from which `times` then count.
+    entry : shape (n,), optional
+        For covariates that change: the time from which each row holds, until its subject's next.
+    groups : shape (n,), optional
+        With `entry`, the subject of each row. Each subject has one curve, from its first entry.
+    labels : optional
+        A legend entry for each curve. The default is the index of `X`, or the subjects in `groups`,
+        for up to ten curves.
+    ax : optional
+        The axes to draw on. The default is those of a new figure.
+    **style
+        Passed to ``Axes.plot``, such as ``linestyle``.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
     """
     subjects = Subjects(model, X, times, conditional_after, entry, groups)
     name = "Hazard" + f" of cause {cause}" * (cause is not None) + " (events per unit of time)"
@@ -124,9 +194,36 @@ def plot_density(
     ax: Axes | None = None,
     **style: Any,
 ) -> Axes:
-    """Draw each row's density under a DHA model. That of a `cause` is the slope of its incidence.
+    """Draw the density of each row's event time. That of a cause is the slope of its incidence.
 
-    The rest is as in `plot_survival`.
+    Parameters
+    ----------
+    model
+        A fitted `DHA` or `DHASurvivalAnalysis`.
+    X : up to 500 rows
+        The covariates of the subjects to draw.
+    times : optional
+        Where to evaluate the curves. The default spans the model's follow-up.
+    cause : optional
+        One of the competing causes, counted from 1. The default is any event.
+    conditional_after : scalar or shape (n,), optional
+        The time already survived, from which `times` then count.
+    entry : shape (n,), optional
+        For covariates that change: the time from which each row holds, until its subject's next.
+    groups : shape (n,), optional
+        With `entry`, the subject of each row. Each subject has one curve, from its first entry.
+    labels : optional
+        A legend entry for each curve. The default is the index of `X`, or the subjects in `groups`,
+        for up to ten curves.
+    ax : optional
+        The axes to draw on. The default is those of a new figure.
+    **style
+        Passed to ``Axes.plot``, such as ``linestyle``.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
     """
     subjects = Subjects(model, X, times, conditional_after, entry, groups)
     name = "Density of the event time" + f" for cause {cause}" * (cause is not None)

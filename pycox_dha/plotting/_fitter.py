@@ -28,7 +28,12 @@ def plot_hazard_ratios(
     columns : optional
         The covariates to draw, from top to bottom. The default is all.
     ax : optional
-        The axes to draw on.
+        The axes to draw on. The default is those of a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
     """
     require_fitter(fitter)
     columns = list(fitter.params_.index if columns is None else columns)
@@ -56,7 +61,12 @@ def plot_gamma_path(path: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     path
         The result of `HarmonicCoxFitter.gamma_path`.
     ax : optional
-        The axes to draw on.
+        The axes to draw on. The default is those of a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
     """
     if not isinstance(path, pd.DataFrame):
         raise TypeError(f"path must be the table from `gamma_path`, not {type(path).__name__}.")
@@ -84,12 +94,17 @@ def plot_weights(weights: Model | ArrayLike, *, bins: int = 40, ax: Axes | None 
 
     Parameters
     ----------
-    weights : a fitted model with ``harmonic_weights_``, or shape (n,)
-        The weights.
+    weights
+        A fitted model that has ``harmonic_weights_``, or any weights of shape (n,).
     bins
         The number of bars.
     ax : optional
-        The axes to draw on.
+        The axes to draw on. The default is those of a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
     """
     given = getattr(weights, "harmonic_weights_", weights)
     if hasattr(given, "fit"):

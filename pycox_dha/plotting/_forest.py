@@ -42,12 +42,17 @@ def plot_forest(
     fitter : HarmonicCoxFitter
         A fitted model.
     unweighted
-        Set the plain Cox fit beside it.
+        Whether to set the plain Cox fit beside the reweighted one.
     ax : optional
         The axes for the intervals. The text lies outside them, so their figure needs
-        ``layout="constrained"`` and room.
+        ``layout="constrained"`` and room. The default is a new figure that fits the text.
     **options
-        For `hazard_ratio_table`, such as `columns`, `labels` and `units`.
+        Passed to `hazard_ratio_table`, such as `columns`, `labels` and `units`.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
     """
     require_fitter(fitter)
     fits = [fitter.unweighted_, fitter] if unweighted else [fitter]

@@ -36,7 +36,22 @@ _MEASURES = {
 
 
 def plot_importance(table: pd.DataFrame, *, most: int = 20, ax: Axes | None = None) -> Axes:
-    """Draw the result of `inspection.importance`, for the `most` important columns."""
+    """Draw the score that is lost by shuffling each column, with its interval.
+
+    Parameters
+    ----------
+    table
+        The result of `inspection.importance`.
+    most
+        How many of the most important columns to draw.
+    ax : optional
+        The axes to draw on. The default is those of a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+    """
     notes, table = _read(table, ["column", "value", "lower", "upper"])
     shown = table.sort_values("value", ascending=False, kind="stable")[: check_count(most, "most")]
     ax = _rows(ax, [str(name) for name in shown["column"]])
@@ -54,10 +69,24 @@ def plot_importance(table: pd.DataFrame, *, most: int = 20, ax: Axes | None = No
 def plot_partial_effect(
     table: pd.DataFrame, *, survival: bool = False, ax: Axes | None = None
 ) -> Axes:
-    """Draw the result of `inspection.partial_effect`.
+    """Draw the mean risk at each value of a column.
 
     With more than four times, each value has a curve over time, for up to ten values. Otherwise
-    each time has a series over the values. `survival` draws one minus the risk.
+    each time has a series over the values.
+
+    Parameters
+    ----------
+    table
+        The result of `inspection.partial_effect`.
+    survival
+        Whether to draw one minus the risk, which is standardised survival.
+    ax : optional
+        The axes to draw on. The default is those of a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
     """
     notes, table = _read(table, ["value", "time", "risk", "lower", "upper"])
     column, times = str(notes.get("column", "Value")), table["time"].unique()
@@ -116,7 +145,22 @@ def plot_partial_effect(
 def plot_contrast(
     table: pd.DataFrame, measure: str = "hazard_ratio", *, ax: Axes | None = None
 ) -> Axes:
-    """Draw one `measure` of the result of `inspection.contrast` over time."""
+    """Draw how two values of a column compare over time, with the interval.
+
+    Parameters
+    ----------
+    table
+        The result of `inspection.contrast`.
+    measure : {"hazard_ratio", "risk_difference", "restricted_mean_difference"}
+        The measure to draw.
+    ax : optional
+        The axes to draw on. The default is those of a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+    """
     notes, table = _read(table, ["measure", "time", "value", "lower", "upper"])
     rows = table[table["measure"] == measure]
     if rows.empty:
@@ -142,10 +186,25 @@ def plot_contrast(
 def plot_contributions(
     explanation: Any, row: int | None = None, *, most: int = 10, ax: Axes | None = None
 ) -> Axes:
-    """Draw how the `most` telling columns take the mean risk to one person's.
+    """Draw how each column takes the mean risk to one person's.
 
-    `explanation` is the result of `inspection.contributions`, and `row` a position in it, which
-    one row alone does not need. For many rows at once, use shap's own plots.
+    For many rows at once, use shap's own plots.
+
+    Parameters
+    ----------
+    explanation : shap.Explanation
+        The result of `inspection.contributions`.
+    row : optional
+        The person's position in it. An explanation of one row needs none.
+    most
+        How many of the largest contributions to name. The rest are added up.
+    ax : optional
+        The axes to draw on. The default is those of a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
     """
     values, data = np.atleast_2d(explanation.values), np.atleast_2d(explanation.data)
     if row is None and len(values) > 1:

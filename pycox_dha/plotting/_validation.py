@@ -45,7 +45,12 @@ def plot_calibration(tables: Tables, *, cause: int | None = None, ax: Axes | Non
     cause : optional
         One cause to draw, on a scale of its own. The default is all.
     ax : optional
-        The axes to draw on.
+        The axes to draw on. The default is those of a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
     """
     series, by = _series(tables, ["n", "predicted", "observed", "lower", "upper"], cause)
     ax, handles, histograms, reach = new_axes(ax, 6), list[Artist](), [], [1e-9]
@@ -85,7 +90,12 @@ def plot_net_benefit(tables: Tables, *, cause: int | None = None, ax: Axes | Non
     cause : optional
         The cause to draw, with competing risks. The default is the first.
     ax : optional
-        The axes to draw on.
+        The axes to draw on. The default is those of a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
     """
     columns = ["threshold", "net_benefit", "lower", "upper", "treat_all"]
     series, by = _series(tables, columns, cause, one_cause=True)
@@ -128,9 +138,14 @@ def plot_risk_groups(
     time : optional
         The horizon of ``"brier"``, if `scores` holds several.
     cause : optional
-        The cause, with competing risks. The default is the first.
+        The cause to draw, with competing risks. The default is the first.
     ax : optional
-        The axes to draw on.
+        The axes to draw on. The default is those of a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
     """
     scores = as_pandas(scores)
     if "cause" in scores:
