@@ -36,7 +36,7 @@ class EvalSurv(pycox.evaluation.EvalSurv):
     Parameters
     ----------
     surv : DataFrame of shape (times, n)
-        Survival curves, indexed by ascending time. They are held level outside that index.
+        Survival curves, indexed by ascending time. They stay flat outside that index.
     durations, events : shape (n,)
         The outcome, as arrays, tensors or Series, with 1 for an event and 0 for censoring.
     censor_surv : "km", DataFrame or EvalSurv, optional

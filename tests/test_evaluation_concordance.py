@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 from sksurv.metrics import concordance_index_censored
 
 from pycox_dha._data.outcome import as_outcome
-from pycox_dha._maths.concordance import curve_pairs, harrell, pair_sums
+from pycox_dha._maths.concordance import curve_pairs, harrell
+from pycox_dha._scoring._pairs import pair_sums
 
 
 def outlives(target):

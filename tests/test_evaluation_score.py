@@ -233,7 +233,7 @@ def test_a_horizon_past_the_curves_warns():
     X, y = cohort()
     early = y["time"] < 5
     model = CoxPHSurvivalAnalysis().fit(X[early], y[early])
-    with pytest.warns(ExtrapolationWarning, match="held level"):
+    with pytest.warns(ExtrapolationWarning, match="stay flat"):
         score(model, X, y, times=7)
     assert score(model, X, y, times=3)["value"].notna().all()
 

@@ -93,7 +93,7 @@ def report(
         page = pages.get_template("page.html").render(
             title=title,
             today=date.today().isoformat(),
-            level=f"{100 * level:g}%",
+            confidence=f"{100 * level:g}%",
             # Other warnings can quote a person's value.
             cautions=[text for text, kind in distinct.items() if kind is ExtrapolationWarning],
             sections=sections,

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_svg import FigureCanvasSVG
 
 _STYLE = {"svg.fonttype": "none", "svg.hashsalt": "pycox-dha", "font.size": 11.5}
 
@@ -51,8 +52,9 @@ def picture(caption: str, plot: Callable[..., Axes], *args: Any, **options: Any)
     with plt.style.context(["default", _STYLE]), plt.ioff(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser draws the text.
         figure: Any = plot(*args, **options).get_figure(root=True)
-        figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None})
         plt.close(figure)
+        # This draws once, where `savefig` would first draw a trial for the layout.
+        FigureCanvasSVG(figure).print_svg(file := io.BytesIO(), metadata={"Date": None})
     return Picture(caption, base64.b64encode(file.getvalue()).decode())
 
 

@@ -1,7 +1,7 @@
 """The sections of a report, from the tables of `evaluation` and `inspection`."""
 
 from collections.abc import Hashable, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,19 +12,21 @@ from pycox_dha import inspection, plotting
 from pycox_dha._data.checks import as_times, check_cause, select_columns
 from pycox_dha._report.blocks import Cell, Grid, Picture, Section, estimate, number, picture
 from pycox_dha._report.drift import LEAST_ROWS, Profile, drift_grid, has_levels, remembered
-from pycox_dha._scoring._calibration import calibration, quantile_groups
+from pycox_dha._scoring._calibration import calibration_table, quantile_groups
 from pycox_dha._scoring._hosts import Model, Rows, take_rows
 from pycox_dha._scoring._intervals import interval, observed_interval
 from pycox_dha._scoring._metrics import METRICS
-from pycox_dha._scoring._net_benefit import net_benefit
+from pycox_dha._scoring._net_benefit import net_benefit_table
 from pycox_dha._scoring._plan import event_times
 from pycox_dha._scoring._results import reference_of
-from pycox_dha._scoring._score import score
+from pycox_dha._scoring._score import score_table
 from pycox_dha._scoring._validation import prepare
+from pycox_dha.inspection._importance import importance_table
 from pycox_dha.inspection._table import Table
 
 _MOST_TIMES, _MOST_EXPLAINED, _MOST_EFFECTS = 6, 3, 4
 _MOST_COLUMNS, _EFFECT_ROWS = 200, 2000
+_CALIBRATION_GROUPS = 5
 _GROUPS = ("Lowest quarter", "Second", "Third", "Highest quarter")
 # Each metric's name, and the value that a calibrated model has.
 _SHOWN = {
@@ -53,12 +55,13 @@ class Contents:
         level: float,
         asked: dict[str, Any],
     ) -> None:
-        self._models, self._X, self._y, self._level = models, X, y, level
-        self._asked: dict[str, Any] = asked | {"level": level}
+        self._models, self._X, self._level = models, X, level
         given = None if times is None else as_times(times)
-        self._rows, self._sources = rows, _ = prepare(models, X, y, given, reference, **asked)
-        self._reference = reference_of(models, reference)
+        rows, sources = prepare(models, X, y, given, reference, **asked)
         self._times = _round_times(event_times(rows.outcome)) if given is None else np.unique(given)
+        if given is None and rows.after is not None:  # Times left are rounded to the horizons.
+            rows, sources = prepare(models, X, y, self._times, reference, **asked)
+        self._rows, self._sources, self._reference = rows, sources, reference_of(models, reference)
         if len(self._times) > _MOST_TIMES:
             raise ValueError(f"A report has room for {_MOST_TIMES} times. For more, use `score`.")
         every = range(1, rows.n_causes + 1)
@@ -66,10 +69,11 @@ class Contents:
         metrics = [
             name for name in _SHOWN if (name == "log_likelihood") == bool(rows.likelihood_only)
         ]
-        self._given = at = self._times if given is None else given  # the order of arrays' columns
-        self.scores = score(
-            models, X, y, times=at, metrics=metrics, reference=reference, **self._asked
-        )
+        plan = rows.plan(metrics, self._times)
+        for source in sources.values():
+            source.warn_past(plan.horizons)
+        plans = dict.fromkeys(sources, plan)
+        self.scores = score_table(rows, sources, plans, level, reference, paired=True)
 
     def sections(self, X_train: Rows) -> list[Section]:
         """Return every section that the outcome and the models allow."""
@@ -166,10 +170,11 @@ class Contents:
         return Section("Scores", guide, grids, [], [])
 
     def _calibration(self) -> Section:
-        arguments, pictures = (self._models, self._X, self._y, self._given), []
-        tables = [calibration(*arguments, smooth=True, **self._asked)]
-        if len(self._models) == 1:
-            tables.append(calibration(*arguments, n_groups=5, **self._asked))
+        build = partial(calibration_table, self._rows, self._sources, self._times, self._level)
+        tables = (
+            [build(None), build(_CALIBRATION_GROUPS)] if len(self._models) == 1 else [build(None)]
+        )
+        pictures = []
         for cause, time in self._cases():
             table = self._pick(pd.concat(tables, ignore_index=True), cause, time)
             if "risk_group" in table:
@@ -183,12 +188,10 @@ class Contents:
         return Section("Calibration", guide, [], pictures, [])
 
     def _decisions(self) -> Section:
-        pictures, tables = [], {}
+        whole = net_benefit_table(self._rows, self._sources, self._times, self._level)
+        pictures = []
         for cause, time in self._cases():
-            if time not in tables:
-                models = self._at(time)
-                tables[time] = net_benefit(models, self._X, self._y, time, **self._asked)
-            table = self._pick(tables[time], cause, time)
+            table = self._pick(whole, cause, time)
             pictures.append(picture(self._caption(cause, time), plotting.plot_net_benefit, table))
         guide = (
             "Pick the risk at which you would act. There, the highest line is the best policy. A "
@@ -235,19 +238,14 @@ class Contents:
                 remarks.append(f"{name} would take long here. See inspection.importance.")
                 continue
             for cause in [None] if self._rows.likelihood_only else self._causes:
-                options: dict[str, Any] = {
-                    "times": self._times,
-                    "cause": cause if self._rows.n_causes > 1 else None,
-                }
-                ranked = inspection.importance(
-                    self._models[name], self._X, self._y, **options, **self._asked
-                )
+                own = Table(self._models[name], self._X, cause if self._rows.n_causes > 1 else None)
+                ranked = importance_table(own, self._rows, self._times, self._level)
                 caption = f"{name}: what it leans on" + self._of(cause, ",")
                 pictures.append(picture(caption, plotting.plot_importance, ranked, most=12))
                 if not rank and self._rows.after is None:
                     chosen = ranked["column"][(ranked["lower"] > 0) | (ranked.index == 0)]
                     for column in chosen[:_MOST_EFFECTS]:
-                        pictures += self._effect(name, column, options["cause"])
+                        pictures += self._effect(name, column, own.cause)
         guide = (
             "Importance is the score that is lost when a column is shuffled. Columns that say the "
             "same thing share it. The other figures give the mean risk if everyone had one value "
@@ -256,16 +254,13 @@ class Contents:
         if self._tables:
             yield Section("What drives the risk", guide, [], pictures, remarks)
 
-    def _effect(self, name: Hashable, column: Hashable, cause: Any) -> list[Picture]:
+    def _effect(self, name: Hashable, column: Hashable, cause: int | None) -> list[Picture]:
         table, values = self._tables[name], None
         counts = table.frame[column].value_counts()
         if (levels := table.levels(column)) is not None or len(counts) <= 2 * LEAST_ROWS:
             common = counts.index[counts >= LEAST_ROWS][:LEAST_ROWS]
-            if not (
-                values := [
-                    v for v in levels or sorted(common) if v in common and table.knows(column, v)
-                ]
-            ):
+            values = [v for v in levels or sorted(common) if v in common and table.knows(column, v)]
+            if not values:
                 return []
         rows = np.random.default_rng(0).permutation(len(table.frame))[:_EFFECT_ROWS]
         weights = self._rows.given.weights
@@ -289,16 +284,6 @@ class Contents:
             return {}
         fitted = (name for name, source in self._sources.items() if source.model is not None)
         return {name: Table(self._models[name], self._X, None) for name in fitted}
-
-    def _at(self, time: float) -> dict[Hashable, Model]:
-        """Return the models, with any array of predictions cut down to one `time`."""
-        column = np.flatnonzero(self._given == time)[:1]
-        return {
-            name: np.asarray(model)[..., column]
-            if np.ndim(model) > 1 and not isinstance(model, pd.DataFrame)
-            else model
-            for name, model in self._models.items()
-        }
 
     def _cases(self) -> list[tuple[int, float]]:
         return [(cause, time) for cause in self._causes for time in self._times]

@@ -21,8 +21,8 @@ class ByCause:
     def __init__(self, models: list[Model], event_times: np.ndarray) -> None:
         self.models, self.steps = models, np.unique(event_times)
         if len(self.steps) > _MOST_STEPS:
-            levels = np.linspace(0, 1, _MOST_STEPS)
-            self.steps = np.unique(np.quantile(event_times, levels, method="inverted_cdf"))
+            shares = np.linspace(0, 1, _MOST_STEPS)
+            self.steps = np.unique(np.quantile(event_times, shares, method="inverted_cdf"))
 
     def predict_cumulative_incidence(self, X: Rows, times: np.ndarray) -> np.ndarray:
         """Return each cause's incidence, shape (n, causes, times)."""

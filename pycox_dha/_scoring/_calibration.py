@@ -11,9 +11,10 @@ from pycox_dha._scoring._cohort import Sample
 from pycox_dha._scoring._hosts import Model, Rows
 from pycox_dha._scoring._intervals import observed_interval, reach
 from pycox_dha._scoring._plan import event_times
+from pycox_dha._scoring._predictions import Predictions
 from pycox_dha._scoring._results import Record, as_table
-from pycox_dha._scoring._smooth import Curve, inverse_cloglog
-from pycox_dha._scoring._validation import CensoringChoice, prepare
+from pycox_dha._scoring._smooth import CalibrationCurve, inverse_cloglog
+from pycox_dha._scoring._validation import CensoringChoice, Validation, prepare
 
 _CURVE_POINTS = 50
 _TAIL = 0.005  # of the rows at either end, over which the curve is not drawn
@@ -79,12 +80,23 @@ def calibration(
     options = {"censoring": censoring, "groups": groups, "conditional_after": conditional_after}
     rows, sources = prepare(model, X, y, times, **options)
     times = np.median(event_times(rows.outcome), keepdims=True) if times is None else times
+    return calibration_table(rows, sources, times, level, None if smooth else n_groups)
+
+
+def calibration_table(
+    rows: Validation,
+    sources: Mapping[Hashable, Predictions],
+    times: np.ndarray,
+    level: float,
+    n_groups: int | None,
+) -> pd.DataFrame:
+    """Return the table of `calibration`: in groups, or with no `n_groups` along the curve."""
     records = [
         {"model": name, "cause": sample.cause, "time": sample.time} | record
         for name, source in sources.items()
         for sample, risk in rows.risks(source, times)
         for record in (
-            _curve(sample, risk, level) if smooth else _groups(sample, risk, n_groups, level)
+            _groups(sample, risk, n_groups, level) if n_groups else _curve(sample, risk, level)
         )
     ]
     return as_table(records, rows.n_causes, rows.note)
@@ -95,9 +107,9 @@ def quantile_groups(risk: np.ndarray, n_groups: int, mass: np.ndarray) -> dict[s
 
     Equal risks share a group, so that the order of the rows never matters.
     """
-    levels = np.unique(risk, return_inverse=True)[1]
-    totals = np.bincount(levels, mass)
-    codes = ((2 * totals.cumsum() - totals) * n_groups // (2 * totals.sum()))[levels]
+    ranks = np.unique(risk, return_inverse=True)[1]
+    totals = np.bincount(ranks, mass)
+    codes = ((2 * totals.cumsum() - totals) * n_groups // (2 * totals.sum()))[ranks]
     return {
         f"{100 * code / n_groups:.3g}-{100 * (code + 1) / n_groups:.3g}%": codes == code
         for code in np.unique(codes[mass > 0])
@@ -118,7 +130,7 @@ def _curve(sample: Sample, risk: np.ndarray, level: float) -> Iterator[Record]:
     middles, bins = (edges[:-1] + edges[1:]) / 2, np.searchsorted(edges[1:-1], risk, "right")
     band = np.full((len(middles), 3), np.nan)
     if sample.support:
-        curve = Curve(sample, risk, bends=True)
+        curve = CalibrationCurve(sample, risk, bends=True)
         basis = curve.basis(middles)
         by_unit = [np.bincount(sample.study.units, curve.influence(d)) for d in np.eye(len(basis))]
         errors = np.sqrt(np.sum(basis * (np.inner(by_unit, by_unit) @ basis), axis=0).clip(0))

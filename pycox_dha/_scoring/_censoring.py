@@ -21,20 +21,20 @@ _STRAYS = 0.01  # of the usual rate of lasting to a horizon, below which rows ar
 _SLIM_CHANCE = 0.1
 _SHORTFALL = 0.005  # of all rows, with nobody to stand for them
 _MISSED = 8  # rows that a smooth decline would have let last, and an edge does not
-_ENTRY_TAILS = 0.025  # of each column, over which the model of entry is held level
+_ENTRY_TAILS = 0.025  # of each column, over which the model of entry is held flat
 
 
-class Clock:
+class Progress:
     """Counts the entries and censorings before a time, and sets knots along that count.
 
     Attributes
     ----------
     changes : shape (m,)
-        The distinct times of entry or censoring. Level j lies just after the first j of them.
+        The distinct times of entry or censoring. Stage j lies just after the first j of them.
     shares : shape (m + 1,)
-        The share of all entries and censorings that precede each level.
+        The share of all entries and censorings that precede each stage.
     knots : shape (K,)
-        Levels, closer at both ends, and on both sides of any time that many rows share.
+        Stages, closer at both ends, and on both sides of any time that many rows share.
     """
 
     def __init__(self, times: np.ndarray) -> None:
@@ -74,7 +74,7 @@ class Censoring:
         What the weights are, in words.
     """
 
-    clock: Clock = field(default_factory=lambda: Clock(np.empty(0)))
+    progress: Progress = field(default_factory=lambda: Progress(np.empty(0)))
     observed: np.ndarray | None = None
     uncensored: np.ndarray | None = None
     ends: np.ndarray | None = None
@@ -116,15 +116,15 @@ class Censoring:
         if self.uncensored is None or not lasted.any():
             return kept
         logs = self._before(self.uncensored, time)
-        values, levels = np.unique(logs, return_inverse=True)
-        surplus = np.bincount(levels, _STRAYS * mass / mass.sum() - lasted / lasted.sum())
+        values, ranks = np.unique(logs, return_inverse=True)
+        surplus = np.bincount(ranks, _STRAYS * mass / mass.sum() - lasted / lasted.sum())
         last = np.append(0, surplus.cumsum()).argmax()
         # The edge is the widest gap after the last that was censored, and before those that lasted.
-        unknown = (levels < last) & (mass > 0) & (outcome.events == 0) & (outcome.durations < time)
+        unknown = (ranks < last) & (mass > 0) & (outcome.events == 0) & (outcome.durations < time)
         if not unknown.any():
             return kept
-        first = levels[unknown].max()
-        doubtful = levels <= first + np.diff(np.exp(values[first : last + 1], dtype=float)).argmax()
+        first = ranks[unknown].max()
+        doubtful = ranks <= first + np.diff(np.exp(values[first : last + 1], dtype=float)).argmax()
         rows = np.flatnonzero(doubtful * mass)
         if np.median(logs[rows]) > np.log(_SLIM_CHANCE):
             return kept
@@ -139,7 +139,7 @@ class Censoring:
         return kept & ~doubtful if is_edge else kept
 
     def _before(self, logs: np.ndarray, time: float) -> np.ndarray:
-        position = float(self.clock.position(time))
+        position = float(self.progress.position(time))
         low, high = logs[int(position)], logs[int(np.ceil(position))]
         return low + position % 1 * (high - low)
 
@@ -158,15 +158,15 @@ def by_covariates(
 
         K(t | x) = H(t | x) G(t | x) / (r * integral of g(s) dH(s | x)).
 
-    Both are fitted on the `Clock`, where an event leaves before a censoring at its own time.
+    Both take `Progress` as their time, in which an event leaves before a censoring that it ties.
     Censoring at a row's known end, of `ends`, is no matter of chance.
     """
     lost = _lost(outcome) & (True if ends is None else outcome.durations < ends)
     entry = outcome.entry_or_zero
-    clock = Clock(np.append(outcome.durations[lost], entry[entry > 0]))
-    shares, knots = clock.shares, clock.shares[clock.knots]
-    first = np.searchsorted(clock.changes, entry, "right") * (entry > 0)
-    last = np.maximum(np.searchsorted(clock.changes, outcome.durations), first)
+    progress = Progress(np.append(outcome.durations[lost], entry[entry > 0]))
+    shares, knots = progress.shares, progress.shares[progress.knots]
+    first = np.searchsorted(progress.changes, entry, "right") * (entry > 0)
+    last = np.maximum(np.searchsorted(progress.changes, outcome.durations), first)
     late = shares[first] if first.any() else None
     leaving = Outcome(shares[last + lost], lost * 1, late, outcome.weights)
     uncensored, names = _log_survival(leaving, knots, predictors, units)
@@ -190,20 +190,20 @@ def by_covariates(
     observed = np.maximum(observed, _LEAST_LOG) if late is not None else observed
     uncensored = np.broadcast_to(uncensored, observed.shape)
     note = f"An additive model of {listed(names)}{known}"
-    return Censoring(clock, observed, uncensored, ends, note)
+    return Censoring(progress, observed, uncensored, ends, note)
 
 
 def by_model(outcome: Outcome, source: Predictions) -> Censoring:
     """Read each row's chance of being uncensored from the survival curves of `source`."""
-    clock = Clock(outcome.durations[_lost(outcome)])
-    logs = np.zeros((len(clock.knots), len(outcome)), np.float32)
-    if len(clock.changes):
+    progress = Progress(outcome.durations[_lost(outcome)])
+    logs = np.zeros((len(progress.knots), len(outcome)), np.float32)
+    if len(progress.changes):
         with warnings.catch_warnings(action="ignore", category=ExtrapolationWarning):
-            curves = source.at(clock.changes[clock.knots[1:] - 1])
+            curves = source.at(progress.changes[progress.knots[1:] - 1])
         if len(curves) > 1:
             raise ValueError("censoring has several causes. Its one event is being censored.")
         logs[1:] = np.log(curves[0].astype(float).clip(np.exp(_LEAST_LOG), 1))
-    return Censoring(clock, logs, logs, note="The model given as `censoring`")
+    return Censoring(progress, logs, logs, note="The model given as `censoring`")
 
 
 def _lost(outcome: Outcome) -> np.ndarray:

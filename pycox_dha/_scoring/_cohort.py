@@ -69,14 +69,13 @@ class Study:
         self.times = np.unique(outcome.durations[self.is_event] if self.is_event.any() else 0.0)
         relative = censoring.relative()
         self.relative = np.broadcast_to(relative, (len(relative), len(rows)))
-        self.knots = censoring.clock.nearest(self.times)
+        self.knots = censoring.progress.nearest(self.times)
         self._bounds = np.searchsorted(self.knots, np.arange(len(relative) + 1))
         stops = np.searchsorted(self.times, outcome.durations, "right")
         ends = [(1, stops)]
         if outcome.entry is not None:
-            ends += [
-                (-1, np.searchsorted(self.times, outcome.entry, "right") * (outcome.entry > 0))
-            ]
+            starts = np.searchsorted(self.times, outcome.entry, "right") * (outcome.entry > 0)
+            ends.append((-1, starts))
         # A row is at risk up to its exit, less up to its entry: for whole knots, and part of one.
         self._parts, whole = [], np.zeros(self.relative.shape, np.int8)
         for sign, end in ends:
@@ -129,10 +128,8 @@ class Cohort:
         staying = 1 - events / at_risk
         staying[staying < 1e-9] = 0
         self._survival = np.append(1, staying.cumprod())
-        self._per_row, self._per_stayer = (
-            1 / at_risk,
-            1 / np.where(staying, at_risk * staying, np.inf),
-        )
+        self._per_row = 1 / at_risk
+        self._per_stayer = 1 / np.where(staying, at_risk * staying, np.inf)
         self.scale = self._survival[:-1] / at_risk
         self.ended = study.own * mass * self.scale[study.slots]
 

@@ -11,13 +11,11 @@ from numpy.typing import ArrayLike
 from sklearn.utils.parallel import Parallel, delayed
 from tqdm import tqdm
 
-from pycox_dha._data.checks import as_pandas, check_count, listed, warn
+from pycox_dha._data.checks import as_pandas, listed, warn
 from pycox_dha._data.outcome import Outcome, as_outcome
 from pycox_dha._data.table import refuse_outcome_columns
-from pycox_dha._scoring._calibration import quantile_groups
 from pycox_dha._scoring._columns import holds_dates
 from pycox_dha._scoring._fitting import (
-    boosted_risk,
     check_model,
     columns_named,
     fit_model,
@@ -26,7 +24,7 @@ from pycox_dha._scoring._fitting import (
 from pycox_dha._scoring._folds import Folds, Split, make_splits
 from pycox_dha._scoring._forecast import Forecast, Key, Samples
 from pycox_dha._scoring._hosts import Encoded, Model, Rows, count_rows, take_rows
-from pycox_dha._scoring._plan import Plan, make_plan
+from pycox_dha._scoring._plan import Plan
 from pycox_dha._scoring._predictions import Predictions
 from pycox_dha._scoring._results import Record, as_table
 from pycox_dha._scoring._validation import CensoringChoice, Validation
@@ -110,90 +108,14 @@ def compare(
         ``predict_seconds``, and the processor time of both, ``cpu_seconds``.
     """
     options = {"censoring": censoring, "groups": groups, "conditional_after": conditional_after}
-    study = _prepare(models, X, y, cv, n_repeats, random_state, metrics, times, grid, options)
+    study = prepare_comparison(
+        models, X, y, cv, n_repeats, random_state, metrics, times, grid, options
+    )
     jobs = [(fold, name) for fold in range(len(study.splits)) for name in models]
-    return _run(_score_fold, study, jobs, n_jobs, verbose, "fit")
+    return run_folds(_score_fold, study, jobs, n_jobs, verbose, "fit")
 
 
-def compare_risk_groups(
-    models: Mapping[Hashable, Model],
-    X: Rows,
-    y: object,
-    *,
-    group_by: Hashable | None = None,
-    n_groups: int = 10,
-    times: ArrayLike | None = None,
-    censoring: CensoringChoice = "auto",
-    conditional_after: ArrayLike | None = None,
-    groups: ArrayLike | None = None,
-    cv: Folds = 5,
-    n_repeats: int = 2,
-    n_jobs: int | None = None,
-    verbose: bool = True,
-    random_state: int | None = 0,
-) -> pd.DataFrame:
-    """Cross-validate C and the Brier score within groups of low to high risk.
-
-    All models are scored on the same groups of each test fold. Censoring is estimated within
-    each group, so a Brier score is NaN where a group's follow-up ends before the horizon.
-
-    Parameters
-    ----------
-    models
-        A dict of names and models, as in `compare`.
-    X : n rows
-        Raw covariates: a pandas, polars or pyarrow table, or an array. Dates serve the censoring
-        weights alone, unless a pipeline, a formula or an estimator of your own reads them.
-    y : n rows
-        The outcome, in any form that `score` takes but start-stop rows and intervals.
-    group_by : optional
-        By default, boosted trees fitted on each fold's training rows set the groups. The name of
-        one of `models` uses that model's risk of any event at the middle horizon. This handicaps
-        it: within its own groups a model has used up most of its ranking, and its rivals have not.
-    n_groups
-        The number of groups, of equal size apart from ties.
-    times : optional
-        The horizons. The default is the quartiles of the event times in all of `y`, so that every
-        fold shares them.
-    censoring
-        Where the censoring weights come from, as in `score`. How censoring depends on covariates is
-        learnt once from all rows, and its course over time in each test fold.
-    conditional_after : scalar or shape (n,), optional
-        The time already survived. Only test rows still followed then are scored, and horizons count
-        from there. Models are still trained on all of the follow-up.
-    groups : shape (n,), optional
-        The subject of each row. A subject's rows stay in one fold.
-    cv
-        A number of folds, which are shuffled and balanced by event. Or a scikit-learn splitter, or
-        a list of ``(train, test)`` positions.
-    n_repeats
-        How often to reshuffle, if `cv` is a number.
-    n_jobs : optional
-        The number of processes, as in scikit-learn. The default is one.
-    verbose
-        Whether to show a progress bar.
-    random_state
-        Seeds the folds, and every estimator whose own `random_state` is None.
-
-    Returns
-    -------
-    DataFrame
-        As from `compare`, for the metrics ``c_index``, ``brier`` and ``integrated_brier``, with
-        a column ``risk_group`` that runs ``"0-10%"``, ``"10-20%"`` and so on, then ``"all"``.
-        With competing risks ``uno_c`` takes the place of ``c_index``.
-    """
-    check_count(n_groups, "n_groups")
-    has_causes = as_outcome(y, n_causes=None, intervals=True).events.max() > 1
-    metrics = ("uno_c" if has_causes else "c_index", "brier", "integrated_brier")
-    options = {"censoring": censoring, "groups": groups, "conditional_after": conditional_after}
-    study = _prepare(models, X, y, cv, n_repeats, random_state, metrics, times, None, options)
-    if group_by is not None and group_by not in models:
-        raise ValueError(f"group_by must be None or one of {listed(models)}, not {group_by!r}.")
-    jobs = [(fold, group_by, n_groups) for fold in range(len(study.splits))]
-    return _run(_score_risk_groups, study, jobs, n_jobs, verbose, "fold")
-
-
-class _Comparison(NamedTuple):
+class Comparison(NamedTuple):
     """Everything that the folds of one comparison share."""
 
     models: Mapping[Hashable, Model]
@@ -212,7 +134,7 @@ class _Comparison(NamedTuple):
         train = self.splits[fold][0]
         groups = None if self.outcome.subjects is None else self.outcome.subjects[train]
         X, outcome = take_rows(self.X, train), self.outcome.take(train)
-        with _noted(f"fitting model {name!r}", fold):
+        with noted(f"fitting model {name!r}", fold):
             if may_read_dates(model := self.models[name]):
                 return fit_model(model, X, outcome, groups, self.seed)
             fitted = fit_model(model, self.undated(X), outcome, groups, self.seed)
@@ -225,7 +147,7 @@ class _Comparison(NamedTuple):
     def forecast(
         self, fold: int, name: Hashable, fitted: Model, X: Rows, rows: Validation
     ) -> Forecast:
-        with _noted(f"scoring model {name!r}", fold):
+        with noted(f"scoring model {name!r}", fold):
             source = rows.predictions(Predictions(fitted, X))
             return Forecast(source, self.plan, rows.outcome, rows.given)
 
@@ -239,7 +161,7 @@ class _Comparison(NamedTuple):
 
 
 @contextmanager
-def _noted(action: str, fold: int) -> Iterator[None]:
+def noted(action: str, fold: int) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -247,7 +169,7 @@ def _noted(action: str, fold: int) -> Iterator[None]:
         raise
 
 
-def _prepare(
+def prepare_comparison(
     models: Mapping[Hashable, Model],
     X: Rows,
     y: object,
@@ -258,7 +180,7 @@ def _prepare(
     times: ArrayLike | None,
     grid: ArrayLike | None,
     options: dict[str, Any],
-) -> _Comparison:
+) -> Comparison:
     if not isinstance(models, Mapping) or not models:
         raise TypeError("models must be a dict of names and models, such as {'Cox': fitter}.")
     count_rows(X)
@@ -276,11 +198,11 @@ def _prepare(
     if not all(part.any() for part in scored):
         raise ValueError("A fold has no test row that is followed past its conditional_after.")
     parts = [outcome.take(train) for train, _ in splits] + [rows.outcome.take(s) for s in scored]
-    plan = make_plan(rows.outcome, parts, metrics, times, grid, rows.n_causes, rows.likelihood_only)
+    plan = rows.plan(metrics, times, grid, parts)
     for name, model in models.items():
         check_model(name, model, plan, outcome)
     _warn_of_leaks(rows, named)
-    return _Comparison(models, X, outcome, splits, rows, plan, seed, dates)
+    return Comparison(models, X, outcome, splits, rows, plan, seed, dates)
 
 
 def _warn_of_leaks(rows: Validation, named: set[Hashable] | None) -> None:
@@ -297,9 +219,9 @@ def _warn_of_leaks(rows: Validation, named: set[Hashable] | None) -> None:
         )
 
 
-def _run(
+def run_folds(
     job: Callable[..., list[Record]],
-    study: _Comparison,
+    study: Comparison,
     arguments: Sequence[tuple[object, ...]],
     n_jobs: int | None,
     verbose: bool,
@@ -315,7 +237,7 @@ def _run(
     return as_table((record for part in progress for record in part), study.plan.n_causes, note)
 
 
-def _score_fold(study: _Comparison, fold: int, name: Hashable) -> list[Record]:
+def _score_fold(study: Comparison, fold: int, name: Hashable) -> list[Record]:
     X, rows = study.held_out(fold)
     started, cpu_started = time.perf_counter(), time.process_time()
     fitted = study.fit(fold, name)
@@ -329,26 +251,3 @@ def _score_fold(study: _Comparison, fold: int, name: Hashable) -> list[Record]:
     records = list(study.records(fold, forecast, rows.sample))
     records += [study.record(fold, Key(metric), value) for metric, value in costs.items()]
     return [{"model": name, "fold": fold} | record for record in records]
-
-
-def _score_risk_groups(
-    study: _Comparison, fold: int, group_by: Hashable | None, n_groups: int
-) -> list[Record]:
-    train, (X, rows) = study.splits[fold][0], study.held_out(fold)
-    fitted = {name: study.fit(fold, name) for name in study.models}
-    if group_by is None:
-        with _noted("boosting the risk groups", fold):
-            X_train, outcome = study.undated(take_rows(study.X, train)), study.outcome.take(train)
-            risk = boosted_risk(X_train, outcome, study.undated(X), study.seed)[rows.rows]
-    else:
-        risks = study.forecast(fold, group_by, fitted[group_by], X, rows).risks
-        risk = risks[:, len(study.plan.times) // 2].sum(axis=0)
-    members = quantile_groups(risk, n_groups, rows.outcome.weights_or_one)
-    samples = {label: rows.repeated(flags) for label, flags in members.items()}
-    records = []
-    for name, model in fitted.items():
-        forecast = study.forecast(fold, name, model, X, rows)
-        for label, sample in (samples | {"all": rows.sample}).items():
-            first = {"model": name, "fold": fold, "risk_group": label}
-            records += [first | record for record in study.records(fold, forecast, sample)]
-    return records

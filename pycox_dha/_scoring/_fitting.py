@@ -15,7 +15,6 @@ from sklearn.utils.validation import check_is_fitted
 from pycox_dha._data.checks import as_pandas, select_columns
 from pycox_dha._data.outcome import Outcome
 from pycox_dha._data.table import TableEncoder
-from pycox_dha._scoring._baseline import expected_events
 from pycox_dha._scoring._by_cause import ByCause
 from pycox_dha._scoring._forecast import no_likelihood
 from pycox_dha._scoring._hosts import (
@@ -154,7 +153,7 @@ def fit_model(
     if _takes_raw_rows(model):
         model.fit(X, y, **options)
         return model
-    encode = _Matrix(X)
+    encode = Matrix(X)
     return Encoded(encode, model.fit(encode(X), y, **options))
 
 
@@ -167,7 +166,7 @@ def _is_plain(outcome: Outcome) -> bool:
     return len(outcome.as_columns()) == 2 and outcome.upper is None
 
 
-class _Matrix:
+class Matrix:
     """Imputes, encodes and scales as the training rows dictate, without their constant columns."""
 
     def __init__(self, X: Rows, dtype: type = float) -> None:
@@ -220,7 +219,7 @@ def _fit_lifelines(fitter: Model, X: Rows, outcome: Outcome) -> Encoded:
     # A formula, or a penalty for each column, refers to the columns as they are.
     keeps_columns = formula or np.ndim(getattr(fitter, "penalizer", 0))
     covariates = pd.DataFrame(as_pandas(X)).drop(columns=strata, errors="ignore")
-    matrix = None if keeps_columns else _Matrix(covariates)
+    matrix = None if keeps_columns else Matrix(covariates)
 
     def encode(rows: Rows) -> pd.DataFrame:
         rows = pd.DataFrame(as_pandas(rows)).reset_index(drop=True)
@@ -233,10 +232,8 @@ def _fit_lifelines(fitter: Model, X: Rows, outcome: Outcome) -> Encoded:
     if outcome.entry is not None:
         rows["_entry"], options["entry_col"] = outcome.entry, "_entry"
     if outcome.weights is not None:
-        rows["_weight"], options["weights_col"] = (
-            outcome.weights / outcome.weights.mean(),
-            "_weight",
-        )
+        rows["_weight"] = outcome.weights / outcome.weights.mean()
+        options["weights_col"] = "_weight"
         rows = rows[outcome.weights > 0]
     with warnings.catch_warnings():  # about standard errors, which are not read
         warnings.filterwarnings("ignore", "(?s).*weights (are not integers|look like counts)")
@@ -249,7 +246,7 @@ def _fit_function(
 ) -> Encoded:
     X = as_pandas(X)
     is_table = isinstance(X, pd.DataFrame) or (isinstance(X, np.ndarray) and X.ndim == 2)
-    encode = _Matrix(X, np.float32) if is_table else lambda rows: rows
+    encode = Matrix(X, np.float32) if is_table else lambda rows: rows
     x = encode(X)
     # These are the types that pycox's models and label transforms train on.
     events = outcome.events.astype(np.float32) if outcome.events.max() <= 1 else outcome.events
@@ -267,21 +264,3 @@ def _fit_function(
     if is_cox and not hasattr(model, "baseline_hazards_"):
         model.compute_baseline_hazards()
     return Encoded(encode, model)
-
-
-def boosted_risk(X: Rows, outcome: Outcome, X_test: Rows, seed: int | None) -> np.ndarray:
-    """Return the relative hazard of each test row under gradient-boosted trees.
-
-    With the Nelson-Aalen cumulative hazard as exposure, a proportional-hazards likelihood is a
-    Poisson one, which boosts in linear time.
-    """
-    from sklearn.ensemble import HistGradientBoostingRegressor
-
-    weights = outcome.weights_or_one
-    events, exposure = weights * (outcome.events > 0), weights * expected_events(outcome)
-    encode, exposed = _Matrix(X), exposure > 0
-    trees = HistGradientBoostingRegressor(
-        loss="poisson", max_depth=3, learning_rate=0.05, early_stopping=False, random_state=seed
-    )
-    trees.fit(encode(X)[exposed], events[exposed] / exposure[exposed], exposure[exposed])
-    return trees.predict(encode(X_test))

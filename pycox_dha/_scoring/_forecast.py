@@ -11,11 +11,13 @@ from pycox_dha._data.checks import ExtrapolationWarning, as_numbers, refuse_rows
 from pycox_dha._data.outcome import Outcome
 from pycox_dha._maths.concordance import first_distinct_step
 from pycox_dha._scoring._cohort import Estimate, Sample
+from pycox_dha._scoring._host_curves import step_at
 from pycox_dha._scoring._metrics import METRICS, OnGrid, WholeCurves
 from pycox_dha._scoring._plan import Plan
-from pycox_dha._scoring._predictions import BATCH_VALUES, Predictions, check_causes, step_at
+from pycox_dha._scoring._predictions import BATCH_VALUES, Predictions, check_causes
 
 _FEWEST_STEPS = 32
+_CACHED_VALUES = 2**17
 
 
 class Key(NamedTuple):
@@ -79,12 +81,9 @@ class Forecast:
         starts = event_times = np.empty(0)
         survival = np.empty((0, n))
         if self.plan.reads("curves"):
-            if (
-                source.table is not None
-                and source.table.breaks is not None
-                and source.after is None
-            ):
-                starts, survival = source.table.breaks, source.table.values[0]
+            table = source.table
+            if table is not None and table.breaks is not None and source.after is None:
+                starts, survival = table.breaks, table.values[0]
             else:
                 starts, event_times = _event_steps(outcome)
                 survival = np.empty((len(event_times), n))
@@ -96,9 +95,11 @@ class Forecast:
             check_causes(len(curves.values), n_causes)
             for risks, at in ((self.risks, times), (self._on_grid, grid)):
                 np.subtract(1, curves.at(at, asked)[:n_causes], out=risks[..., rows], dtype=float)
-            if len(event_times):
+            # A few steps at a time stay in the cache, and spare a copy of the whole table.
+            size = 1 + _CACHED_VALUES // curves.values.shape[2]
+            for part in (slice(i, i + size) for i in range(0, len(event_times), size)):
                 # As in pycox, an event before the first step of a curve is read at that step.
-                survival[:, rows] = curves.at(event_times, asked, start_at_one=False)[0]
+                survival[part, rows] = curves.at(event_times[part], asked, start_at_one=False)[0]
         self.risks.clip(0, 1, out=self.risks)
         if len(starts):
             own = step_at(starts, outcome.durations).clip(0)

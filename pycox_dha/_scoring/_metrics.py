@@ -8,9 +8,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from pycox_dha._maths.concordance import PairSums, earlier_pair_sums, pair_sums
 from pycox_dha._scoring._cohort import UNKNOWN, Estimate, Sample
-from pycox_dha._scoring._smooth import Curve, cloglog, inverse_cloglog
+from pycox_dha._scoring._pairs import PairSums, earlier_pair_sums, pair_sums
+from pycox_dha._scoring._smooth import CalibrationCurve, cloglog, inverse_cloglog
 
 Scale = Literal["identity", "log", "logit", "below_one"]
 _DIGITS = 12  # to which equal rows get equal risks, however a matrix product rounds them
@@ -113,7 +113,7 @@ def calibration_slope(sample: Sample, risk: np.ndarray) -> Estimate:
     cases, others = (cloglog(risk[(sample.weights > 0) & (sample.is_case == y)]) for y in (1, 0))
     if min(cases.max() - others.min(), others.max() - cases.min()) <= 1e-6:
         return UNKNOWN  # The risks are constant, or part the cases from the others.
-    line = Curve(sample, risk, bends=False)
+    line = CalibrationCurve(sample, risk, bends=False)
     return Estimate(line.coefficients[1], line.influence(np.array([0.0, 1.0])))
 
 
@@ -121,7 +121,7 @@ def ici(sample: Sample, risk: np.ndarray) -> Estimate:
     """Return ``mean(|f(r) - r|)``, where f is the smooth curve of observed on predicted risk."""
     if not sample.support:
         return UNKNOWN
-    curve = Curve(sample, risk, bends=True)
+    curve = CalibrationCurve(sample, risk, bends=True)
     basis = curve.basis(risk)
     observed = inverse_cloglog(linear := curve.coefficients @ basis)
     gap = sample.baseline_mean(np.abs(observed - risk))

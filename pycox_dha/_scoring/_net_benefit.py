@@ -10,8 +10,9 @@ from pycox_dha._data.checks import as_times, check_level, listed
 from pycox_dha._scoring._cohort import Estimate, Sample
 from pycox_dha._scoring._hosts import Model, Rows
 from pycox_dha._scoring._intervals import interval
+from pycox_dha._scoring._predictions import Predictions
 from pycox_dha._scoring._results import Record, against, as_table, reference_of
-from pycox_dha._scoring._validation import CensoringChoice, prepare
+from pycox_dha._scoring._validation import CensoringChoice, Validation, prepare
 
 
 def net_benefit(
@@ -81,11 +82,25 @@ def net_benefit(
         raise ValueError(f"thresholds are risks below 1, but reach {given[-1]:g}.")
     options = {"censoring": censoring, "groups": groups, "conditional_after": conditional_after}
     rows, sources = prepare(model, X, y, times, reference, **options)
+    paired = isinstance(model, Mapping)
+    return net_benefit_table(rows, sources, times, level, given, reference, paired)
+
+
+def net_benefit_table(
+    rows: Validation,
+    sources: Mapping[Hashable, Predictions],
+    times: np.ndarray,
+    level: float,
+    thresholds: np.ndarray | None = None,
+    reference: Hashable | None = None,
+    paired: bool = False,
+) -> pd.DataFrame:
+    """Return the table of `net_benefit`, with differences from the `reference` if `paired`."""
     reference = reference_of(sources, reference)
     records: dict[Hashable, list[Record]] = {name: [] for name in sources}
     for by_model in zip(*(rows.risks(source, times) for source in sources.values()), strict=True):
         sample, risks = by_model[0][0], dict(zip(sources, (r for _, r in by_model), strict=True))
-        for threshold in _round_steps(list(risks.values())) if given is None else given:
+        for threshold in _round_steps(list(risks.values())) if thresholds is None else thresholds:
             results = {
                 name: _treating(sample, r >= threshold, threshold) for name, r in risks.items()
             }
@@ -95,7 +110,7 @@ def net_benefit(
                 record["lower"], record["upper"] = interval(treated, gain, level)
                 record["treat_all"] = (sample.observed.value - threshold) / (1 - threshold)
                 record |= {"treated": share} | treated.counts._asdict()
-                if isinstance(model, Mapping):
+                if paired:
                     other = None if name == reference else results[reference]
                     # A difference rests on the rows that either model treats.
                     wider = other[0] if other and other[1] > share else treated

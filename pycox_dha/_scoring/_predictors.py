@@ -179,10 +179,10 @@ class Predictors:
     def _is_enrolment(self, i: int) -> bool:
         """Tell whether a column fixes when follow-up ends, and does not merely record it."""
         (_, x, are_levels, _), outcome = self._probed[i], self._outcome
-        clocks, is_event = [outcome.durations], outcome.events > 0
+        time_axes, is_event = [outcome.durations], outcome.events > 0
         if outcome.entry is not None:
-            clocks.append(outcome.durations - outcome.entry)
-        for times in clocks:
+            time_axes.append(outcome.durations - outcome.entry)
+        for times in time_axes:
             if np.any((x != 0) & (x != 1) & ~np.isnan(x)) and ends_follow_up(x, times, is_event):
                 return True
             # A flag, or what grows with the follow-up as the time since enrolment does, may come

@@ -13,7 +13,7 @@ from pycox_dha._scoring._forecast import Forecast, Key
 from pycox_dha._scoring._hosts import Model, Rows
 from pycox_dha._scoring._intervals import DIFFERENCE, LEAST_SUPPORT, interval
 from pycox_dha._scoring._metrics import METRICS
-from pycox_dha._scoring._plan import Plan, make_plan
+from pycox_dha._scoring._plan import Plan
 from pycox_dha._scoring._predictions import Predictions
 from pycox_dha._scoring._results import Record, against, as_table, reference_of
 from pycox_dha._scoring._validation import CensoringChoice, Validation, prepare
@@ -103,21 +103,33 @@ def score(
     times = None if times is None else as_times(times)
     options = {"censoring": censoring, "groups": groups, "conditional_after": conditional_after}
     rows, sources = prepare(model, X, y, times, reference, **options)
-    parts = [rows.outcome]
-    if y_train is not None:
-        parts.append(as_outcome(y_train, n_causes=None, intervals=True))
-    plan = make_plan(rows.outcome, parts, metrics, times, grid, rows.n_causes, rows.likelihood_only)
+    parts = [] if y_train is None else [as_outcome(y_train, n_causes=None, intervals=True)]
+    plan = rows.plan(metrics, times, grid, parts)
+    plans = {name: _fitted_to(plan, source, times, grid) for name, source in sources.items()}
+    for name, source in sources.items():
+        if y_train is None or source.model is None or rows.after is not None:
+            source.warn_past(plans[name].horizons)
+    paired = isinstance(model, Mapping)
+    return score_table(rows, sources, plans, level, reference, paired, n_bootstrap, random_state)
+
+
+def score_table(
+    rows: Validation,
+    sources: Mapping[Hashable, Predictions],
+    plans: Mapping[Hashable, Plan],
+    level: float,
+    reference: Hashable | None,
+    paired: bool,
+    n_bootstrap: int = 0,
+    random_state: int | np.random.Generator | None = 0,
+) -> pd.DataFrame:
+    """Return the table of `score`, with differences from the `reference` if `paired`."""
     rng = np.random.default_rng(random_state)
     state, reference = rng.bit_generator.state, reference_of(sources, reference)
     records: dict[Hashable, list[Record]] = {name: [] for name in sources}
     baseline: dict[Key, tuple[Estimate, np.ndarray]] = {}
     for name in dict.fromkeys([reference, *sources]):
-        source = sources[name]
-        own = _fitted_to(plan, source, times, grid)
-        needed = own.horizons
-        if len(needed) and (y_train is None or source.model is None or rows.after is not None):
-            source.warn_past(needed.max())
-        forecast = Forecast(source, own, rows.outcome, rows.given)
+        forecast = Forecast(sources[name], plans[name], rows.outcome, rows.given)
         rng.bit_generator.state = state
         draws = _resampled(forecast, rows, n_bootstrap, rng)
         for key, sample, estimate in forecast.scores(rows.sample):
@@ -127,7 +139,7 @@ def score(
                 limits = _percentiles(draws[key], level)
             record = {"model": name, **key._asdict(), "value": estimate.value}
             record |= dict(zip(("lower", "upper"), limits, strict=True)) | sample.counts._asdict()
-            if isinstance(model, Mapping):
+            if paired:
                 other, other_draws = baseline.get(key, (None, np.empty(0)))
                 record |= against(sample, estimate, other, level)
                 if resamples and other:
@@ -136,8 +148,9 @@ def score(
                 if name == reference:
                     baseline[key] = estimate, draws.get(key, np.empty(0))
             records[name].append(record)
-    note = rows.note if len(plan.horizons) else None
-    return as_table((r for part in records.values() for r in part), plan.n_causes, note)
+    note = rows.note if any(len(plan.horizons) for plan in plans.values()) else None
+    everything = (record for part in records.values() for record in part)
+    return as_table(everything, plans[reference].n_causes, note)
 
 
 def _fitted_to(

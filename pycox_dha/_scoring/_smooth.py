@@ -19,7 +19,7 @@ def inverse_cloglog(values: np.ndarray) -> np.ndarray:
     return -np.expm1(-np.exp(values.clip(-30, 5)))
 
 
-class Curve:
+class CalibrationCurve:
     """A weighted binomial regression, ``cloglog(observed) = f(cloglog(predicted))``.
 
     f is a straight line, or if `bends` a natural cubic spline: with 3 knots, 4 from 100 events and
@@ -40,11 +40,9 @@ class Curve:
             n_knots = 3 + (sample.support >= 100) + (sample.support >= 1000)
             # Half of the knots' spacing follows the rows, and half where the events are expected.
             spread = weights * (risk[known] * (1 - risk[known])).clip(_EXTREME)
-            levels, spacing = (
-                np.linspace(*_KNOTS[n_knots], n_knots),
-                weights + spread / spread.sum(),
-            )
-            self._knots = np.unique(np.quantile(x, levels, weights=spacing, method="inverted_cdf"))
+            shares = np.linspace(*_KNOTS[n_knots], n_knots)
+            spacing = weights + spread / spread.sum()
+            self._knots = np.unique(np.quantile(x, shares, weights=spacing, method="inverted_cdf"))
         design = self.basis(risk[known])
         self.coefficients, scores, information = _fit(design, sample.is_case[known], weights)
         self._slopes = np.zeros((len(design), len(risk)))

@@ -37,7 +37,7 @@ from pycox_dha._scoring._hosts import (
     take_rows,
 )
 from pycox_dha._scoring._metrics import METRICS
-from pycox_dha._scoring._plan import reached
+from pycox_dha._scoring._plan import Plan, make_plan, reached
 from pycox_dha._scoring._predictions import Predictions, check_causes
 from pycox_dha._scoring._predictors import Predictors
 
@@ -121,7 +121,7 @@ class Validation:
         self.predictors = Predictors(X, self.rows, self.outcome, self.after, named, sources, only)
         self._choice = self._checked(censoring, y)
         self._horizons: dict[float, tuple[Censoring, np.ndarray]] = {}
-        self._studies: dict[Censoring, Study] = {}
+        self._cohorts: dict[Censoring, Cohort] = {}
         self._samples: dict[tuple[float | None, int | None], Sample] = {}
 
     @cached_property
@@ -165,6 +165,19 @@ class Validation:
         others = self.predictors.left_out
         return note + f". Left out, as perhaps recorded later: {listed(others)}" * bool(others)
 
+    def plan(
+        self,
+        metrics: str | Sequence[str] | None,
+        times: ArrayLike | None,
+        grid: ArrayLike | None = None,
+        parts: Sequence[Outcome] = (),
+    ) -> Plan:
+        """Plan the scores, at times that these rows reach, and any training or test `parts`."""
+        parts = [self.outcome, *parts]
+        return make_plan(
+            self.outcome, parts, metrics, times, grid, self.n_causes, self.likelihood_only
+        )
+
     def predictions(self, source: Predictions, start: float | None = None) -> Predictions:
         """Return what `source`, of all rows, predicts for the scored ones from their start."""
         if source.n_rows != self.n_given:
@@ -181,7 +194,7 @@ class Validation:
         """
         kept, positions = np.intersect1d(self.rows, rows, return_indices=True)[1:]
         part, horizons = copy.copy(self), {time: self.weights_at(time) for time in times}
-        part.rows, part.n_given, part._studies, part._samples = positions, len(rows), {}, {}
+        part.rows, part.n_given, part._cohorts, part._samples = positions, len(rows), {}, {}
         part.given, part.outcome = self.given.take(kept), self.outcome.take(kept)
         part.after = None if self.after is None else self.after[kept]
         part.units = pd.factorize(self.units[kept])[0]
@@ -216,9 +229,7 @@ class Validation:
         if (time, cause) not in self._samples:
             mass = (self.given if cause is None else self.outcome).weights_or_one
             model, kept = (KAPLAN_MEIER, mass > 0) if time is None else self.weights_at(time)
-            if model not in self._studies:
-                self._studies[model] = Study(self.outcome, model, self.units)
-            cohort = Cohort(self._studies[model], mass * kept)
+            cohort = self._cohort(model, mass * kept)
             horizon, n_excluded = np.inf if time is None else time, np.count_nonzero(mass * ~kept)
             self._samples[time, cause] = Sample(cohort, horizon, cause, int(n_excluded))
         return self._samples[time, cause]
@@ -243,6 +254,14 @@ class Validation:
     def estimate(self, metric: str, risk: np.ndarray, time: float, cause: int = 1) -> Estimate:
         """Return a metric of each row's `risk` of `cause` by `time`, with each row's influence."""
         return METRICS[metric].compute(self.sample(time, cause), np.asarray(risk, float))
+
+    def _cohort(self, model: Censoring, mass: np.ndarray) -> Cohort:
+        """Return the cohort of this `mass`. Horizons and causes mostly share one."""
+        last = self._cohorts.get(model)
+        if last is None or not np.array_equal(last.mass, mass):
+            study = Study(self.outcome, model, self.units) if last is None else last.study
+            last = self._cohorts[model] = Cohort(study, mass)
+        return last
 
     def _condition(self, after: np.ndarray) -> None:
         self.rows = np.flatnonzero((self.given.durations > after) | (after == 0))

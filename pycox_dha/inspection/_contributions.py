@@ -130,7 +130,8 @@ def _players(table: Table, columns: Columns) -> dict[Hashable, list[Hashable]]:
     named = pd.Series([column for members in sets.values() for column in members], dtype=object)
     if named.duplicated().any():
         raise ValueError(f"Column {listed(named[named.duplicated()])} is in two sets of `columns`.")
-    rest = [column for column in table.columns if column not in set(named)]
+    taken = set(named)
+    rest = [column for column in table.columns if column not in taken]
     return sets | {_OTHERS: rest} if rest else sets
 
 

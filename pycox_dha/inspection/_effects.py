@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike
 from pycox_dha._curves.errors import Error, normal_quantile, share_interval
 from pycox_dha._data.checks import as_numbers, as_times, as_vector, check_aligned, check_level
 from pycox_dha._scoring._hosts import Model, Rows, comes_from
-from pycox_dha._scoring._subjects import query_with_errors
 from pycox_dha.inspection._table import Table, as_list
 
 _MOST_VALUES, _DEFAULT_TIMES = 20, 40
@@ -25,7 +24,7 @@ class _Scenario:
 
     def __init__(self, table: Table, column: Hashable, value: object, rows: slice) -> None:
         self._table, self._source = table, table.predictions(table.with_value(column, value, rows))
-        self._query = query_with_errors(self._source.model, self._source.X)
+        self._query = self._source.query_with_errors()
 
     def incidences(self, times: np.ndarray) -> np.ndarray:
         """Return shape (causes, T, n)."""

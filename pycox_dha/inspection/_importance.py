@@ -14,7 +14,6 @@ from pycox_dha._scoring._cohort import Estimate, Sample
 from pycox_dha._scoring._forecast import Forecast
 from pycox_dha._scoring._hosts import Model, Rows
 from pycox_dha._scoring._intervals import difference
-from pycox_dha._scoring._plan import make_plan
 from pycox_dha._scoring._predictions import Predictions, check_causes
 from pycox_dha._scoring._validation import CensoringChoice, Validation, prepare
 from pycox_dha.inspection._table import Columns, Table, check_work
@@ -81,16 +80,14 @@ def importance(
     """
     check_level(level)
     table = Table(model, X, cause)
-    sets, n = table.sets(columns), len(table.frame)
-    if n_repeats is None:
-        n_repeats = min(-(-_SHUFFLED_ROWS // n), _MOST_REPEATS)
-    work = check_count(n_repeats, "n_repeats") * len(sets) * table.frame.size
+    sets, n_repeats = table.sets(columns), _repeats(table, n_repeats)
+    work = n_repeats * len(sets) * table.frame.size
     check_work(work, "Give fewer rows, or name the `columns` of interest.")
     asked: dict[str, Any] = {"censoring": censoring, "conditional_after": conditional_after}
     times = None if times is None else as_times(times)
     rows = prepare(model, X, y, times, groups=groups, **asked)[0]
     check_causes(len(table.source.first_row(0.0).values), n_causes := rows.n_causes)
-    metric = metric or ("log_likelihood" if rows.likelihood_only else "brier")
+    metric = metric or _usual_metric(rows)
     if metric not in _SIGNS:
         raise ValueError(f"metric must be one of {listed(_SIGNS)}, but is {metric!r}.")
     if metric == "log_likelihood" and cause is not None and n_causes > 1:
@@ -99,9 +96,22 @@ def importance(
         outcome = as_outcome(y, n_causes=None, intervals=True)
         outcome = replace(outcome, events=outcome.events.clip(0, 1))
         rows = Validation(X, outcome, times=times, groups=groups, sources=[table.source], **asked)
-    plan = make_plan(
-        rows.outcome, [rows.outcome], metric, times, None, rows.n_causes, rows.likelihood_only
-    )
+    return importance_table(table, rows, times, level, sets, metric, n_repeats, random_state)
+
+
+def importance_table(
+    table: Table,
+    rows: Validation,
+    times: np.ndarray | None,
+    level: float,
+    columns: Columns = None,
+    metric: str | None = None,
+    n_repeats: int | None = None,
+    random_state: int | np.random.Generator | None = 0,
+) -> pd.DataFrame:
+    """Return the result of `importance`, for the cause of `table`."""
+    metric, cause, n = metric or _usual_metric(rows), table.cause, len(table.frame)
+    plan = rows.plan(metric, times)
 
     def scores(source: Predictions) -> list[tuple[Sample, Estimate]]:
         source = rows.predictions(source)
@@ -121,11 +131,11 @@ def importance(
 
     rng, records = np.random.default_rng(random_state), list[tuple[Hashable, float, float, float]]()
     # The scored rows pass their values round in a ring, so that none keeps its own.
-    orders = [rng.permutation(rows.rows) for _ in range(n_repeats)]
+    orders = [rng.permutation(rows.rows) for _ in range(_repeats(table, n_repeats))]
     whole = scores(table.source)
     sample = max((own for own, _ in whole), key=lambda own: own.support)
     with table.quietly():
-        for name, members in sets.items():
+        for name, members in table.sets(columns).items():
             shuffled = []
             for order in orders:
                 frame, donors = table.frame.copy(deep=False), np.arange(n)
@@ -138,3 +148,13 @@ def importance(
     result = result.sort_values("value", ascending=False, kind="stable", ignore_index=True)
     result.attrs = {"metric": metric, "cause": cause, "level": level}
     return result
+
+
+def _usual_metric(rows: Validation) -> str:
+    return "log_likelihood" if rows.likelihood_only else "brier"
+
+
+def _repeats(table: Table, n_repeats: int | None) -> int:
+    if n_repeats is None:
+        return min(-(-_SHUFFLED_ROWS // len(table.frame)), _MOST_REPEATS)
+    return check_count(n_repeats, "n_repeats")

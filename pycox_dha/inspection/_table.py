@@ -22,7 +22,7 @@ from pycox_dha._data.checks import (
 from pycox_dha._data.columns import is_known
 from pycox_dha._data.table import UnfamiliarRowsWarning, as_frame
 from pycox_dha._scoring._hosts import Model, Rows, columns_read, comes_from, unwrap
-from pycox_dha._scoring._predictions import Predictions, own_times
+from pycox_dha._scoring._predictions import Predictions
 
 # Some columns, or names for sets of columns that go together.
 type Columns = Sequence[Hashable] | Mapping[Hashable, Sequence[Hashable]] | None
@@ -68,8 +68,7 @@ class Table:
     @cached_property
     def own_times(self) -> np.ndarray:
         """The times on which the model works, or none if it does not say."""
-        steps = self.source.first_row(0.0).breaks
-        return own_times(self.source.model) if steps is None else steps.astype(float)
+        return self.source.own_times()
 
     def check(self, column: Hashable) -> None:
         """Refuse a column that the model does not read."""

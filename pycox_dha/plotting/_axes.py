@@ -26,7 +26,7 @@ def add_band(ax: Axes, line: Line2D, lower: ArrayLike, upper: ArrayLike) -> None
     ax.fill_between(line.get_xdata(), *limits, color=line.get_color(), alpha=0.18, linewidth=0)
 
 
-def with_level(level: float | None) -> str:
+def with_confidence(level: float | None) -> str:
     """Return the words that end the name of an axis with intervals."""
     return "" if level is None else f" ({100 * level:g}% interval)"
 

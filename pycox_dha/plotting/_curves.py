@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 
 from pycox_dha._data.checks import check_cause
 from pycox_dha._scoring._hosts import Model, Rows
-from pycox_dha._scoring._subjects import Subjects
-from pycox_dha.plotting._axes import add_band, add_legend, new_axes, with_level
+from pycox_dha.plotting._axes import add_band, add_legend, new_axes, with_confidence
+from pycox_dha.plotting._subjects import Subjects
 
 _MOST_LEGEND_ENTRIES = 10
 
@@ -233,7 +233,7 @@ def plot_density(
 def _limits(
     subjects: Subjects, level: float | None, cause: int | None
 ) -> tuple[np.ndarray, float] | None:
-    """Return the limits of the risk with their level, if they are to be drawn."""
+    """Return the limits of the risk with their confidence, if they are to be drawn."""
     if level is None or len(subjects.names) > _MOST_LEGEND_ENTRIES:
         return None
     limits = subjects.limits(level, cause)
@@ -250,27 +250,27 @@ def _draw_curves(
     band: tuple[np.ndarray, float] | None = None,
 ) -> Axes:
     """Draw `values`, shape (times, subjects), on axes that say what they are conditional on."""
-    n_curves, after, clock = len(subjects.names), subjects.after, "Time"
+    n_curves, after, time_name = len(subjects.names), subjects.after, "Time"
     if labels is None and n_curves <= _MOST_LEGEND_ENTRIES:
         labels = subjects.names
     if labels is not None and (isinstance(labels, str) or len(labels) != n_curves):
         raise ValueError(f"labels must be a list with an entry for each of the {n_curves} curves.")
     if after is not None:
         start = "each subject's own start" if np.ptp(after) else f"time {after[0]:g}"
-        name, clock = f"{name},\ngiven no event by {start}", f"Time since {start}"
+        name, time_name = f"{name},\ngiven no event by {start}", f"Time since {start}"
     elif subjects.follows_paths:
         name += ",\nalong each subject's path from its first entry"
     ax = new_axes(ax)
     lines = ax.plot(subjects.times, values, **style)
     if band is not None:
-        name += with_level(band[1])
+        name += with_confidence(band[1])
         for line, limits in zip(lines, band[0].transpose(2, 0, 1), strict=True):
             add_band(ax, line, *limits)
     for line in lines:
         line.sticky_edges.y.append(0)
     ax.update_datalim([(subjects.times[0], 0)])
     ax.margins(x=0)
-    ax.set(xlabel=clock, ylabel=name)
+    ax.set(xlabel=time_name, ylabel=name)
     if labels is not None:
         add_legend(ax, lines, labels)
     return ax

@@ -153,7 +153,7 @@ def require_fitter(fitter: Model) -> None:
 
 
 def interval_name(table: pd.DataFrame) -> str:
-    """Name the intervals of a table, by their level if it has kept that."""
+    """Name the intervals of a table, by their confidence if it has kept that."""
     return f"{100 * table.attrs['level']:g}% CI" if "level" in table.attrs else "CI"
 
 

@@ -16,7 +16,7 @@ from pycox_dha.plotting._axes import (
     legend_on_top,
     new_axes,
     shifts,
-    with_level,
+    with_confidence,
     wrap,
 )
 
@@ -62,7 +62,7 @@ def plot_importance(table: pd.DataFrame, *, most: int = 20, ax: Axes | None = No
     lost = _LOSSES.get(notes.get("metric", ""), "Score lost") + _of_cause(notes, "for")
     lost += " when the column is shuffled"
     more = f"\nThe first {len(shown)} of {len(table):,} columns" * (len(shown) < len(table))
-    ax.set_xlabel(wrap(lost + _level(notes, shown), 36) + more)
+    ax.set_xlabel(wrap(lost + _confidence(notes, shown), 36) + more)
     return ax
 
 
@@ -114,11 +114,11 @@ def plot_partial_effect(
         title = wrap(column, 60) + f" ({count} of {len(values)} values)" * (count < len(values))
         ax.set_title(title, parse_math=False, fontsize="medium")
         add_legend(ax, lines, [wrap(_text(value), 30) for value in chosen])
-        ax.set(xlabel="Time", ylabel=name + _level(notes, table))
+        ax.set(xlabel="Time", ylabel=name + _confidence(notes, table))
         ax.set_xlim(left=0)
         ax.set_ylim(0, 1.02 if survival else None)
         return ax
-    name += f" at time {times[0]:g}" * (len(times) == 1) + _level(notes, table)
+    name += f" at time {times[0]:g}" * (len(times) == 1) + _confidence(notes, table)
     parts, labels = [table[table["time"] == t] for t in times], [f"Time {t:g}" for t in times]
     if values.dtype.kind in "iuf" and values.notna().all() and len(values) > 2:
         ax = new_axes(ax)
@@ -173,7 +173,7 @@ def plot_contrast(
         ax.text(0.5, 0.6, "Not estimable", ha="center", transform=ax.transAxes)
     elif measure == "hazard_ratio":
         as_ratios(ax, "y")
-    name = _MEASURES.get(measure, measure) + _of_cause(notes, "for") + _level(notes, rows)
+    name = _MEASURES.get(measure, measure) + _of_cause(notes, "for") + _confidence(notes, rows)
     ax.set(xlabel="Time", ylabel=name)
     ax.set_xlim(left=0)
     if "values" in notes:
@@ -268,8 +268,8 @@ def _errors(rows: pd.DataFrame, value: str) -> np.ndarray:
     return np.abs(rows[["lower", "upper"]].to_numpy().T - rows[value].to_numpy())
 
 
-def _level(notes: dict[Any, Any], rows: pd.DataFrame) -> str:
-    return with_level(notes.get("level")) * bool(rows["lower"].notna().any())
+def _confidence(notes: dict[Any, Any], rows: pd.DataFrame) -> str:
+    return with_confidence(notes.get("level")) * bool(rows["lower"].notna().any())
 
 
 def _of_cause(notes: dict[Any, Any], word: str = "of") -> str:

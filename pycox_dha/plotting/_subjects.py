@@ -8,7 +8,6 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from pycox_dha._curves.paths import Paths
-from pycox_dha._curves.query import Query
 from pycox_dha._data.checks import (
     ExtrapolationWarning,
     as_numbers,
@@ -18,8 +17,9 @@ from pycox_dha._data.checks import (
     refuse_rows,
 )
 from pycox_dha._data.outcome import group_codes
+from pycox_dha._scoring._host_curves import predict_curves
 from pycox_dha._scoring._hosts import Model, Rows, comes_from
-from pycox_dha._scoring._predictions import Predictions, own_times, predict_curves
+from pycox_dha._scoring._predictions import Predictions
 
 _EVEN_TIMES = 600
 _MOST_CURVES = 500
@@ -89,7 +89,7 @@ class Subjects:
     def limits(self, level: float, cause: int | None) -> np.ndarray | None:
         """Return the lower and upper limits of the risk, (2, T, subjects), if the model has any."""
         with warnings.catch_warnings(action="ignore"):  # The same rows and times have just warned.
-            query = query_with_errors(self._source.model, self._source.X, self.after)
+            query = self._source.query_with_errors(self.after)
             if query is None or self.follows_paths:
                 return None
             return self._within_follow_up(
@@ -146,9 +146,7 @@ class Subjects:
 
     def _default_times(self) -> np.ndarray:
         """Space times evenly over follow-up, with more where the model's own times are dense."""
-        steps = self._source.first_row(0.0).breaks
-        own = own_times(self._source.model) if steps is None else steps.astype(float)
-        if not len(own):
+        if not len(own := self._source.own_times()):
             raise ValueError("The model does not say how long its follow-up is. Give `times`.")
         if (latest := np.max(self._first if self.after is None else self.after)) > own.max():
             raise ValueError(
@@ -161,11 +159,3 @@ class Subjects:
         return np.union1d(
             np.linspace(0, own.max(), _EVEN_TIMES), np.quantile(own, np.linspace(0, 1, 200))
         )
-
-
-def query_with_errors(model: Model, X: Rows, after: np.ndarray | None = None) -> Query | None:
-    """Return the query of `X`, given survival until `after`, if the model has intervals."""
-    if not (comes_from(model, "pycox_dha") and hasattr(model, "predict_risk_interval")):
-        return None
-    query = model._query(X, after)
-    return None if query.source.errors is None else query
