@@ -1,9 +1,7 @@
 """Sphinx's settings for the manual."""
 
 import inspect
-from annotationlib import Format, get_annotations
 from pkgutil import resolve_name
-from typing import Any
 
 project = "pycox-dha"
 extensions = [
@@ -19,31 +17,17 @@ templates_path = ["_templates"]
 myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
 nb_execution_mode = "off"
-smartquotes_action = "q"  # Two hyphens start an option, and must not become a dash.
 
 
 def own_members(name: str) -> list[str]:
-    """Name a class's methods and properties that this package defines, and not its hosts."""
-    members = inspect.classify_class_attrs(resolve_name(name))
-    own = [
-        member
-        for member in members
-        if member.defining_class.__module__.startswith("pycox_dha")
-        and member.kind != "data"
-        and not member.name.startswith("_")
-        and not member.name.endswith("_request")  # scikit-learn writes these into each subclass.
-    ]
-    return [m.name for m in sorted(own, key=lambda m: (m.kind == "property", m.name))]
-
-
-def _quote_annotations(app: object, function: object, is_method: bool) -> None:
-    """Spare autodoc from evaluating types that are imported only for type checking."""
-    if inspect.isfunction(function):
-        function.__annotations__ = get_annotations(function, format=Format.STRING)
-
-
-def setup(app: Any) -> None:
-    app.connect("autodoc-before-process-signature", _quote_annotations)
+    """Name the methods, then the properties, that this package and not a host gives a class."""
+    methods, properties = [], []
+    for key, member in inspect.getmembers(resolve_name(name)):
+        function = member.fget if isinstance(member, property) else member
+        is_own = inspect.isfunction(function) and function.__module__.startswith("pycox_dha")
+        if is_own and not key.startswith("_"):
+            (methods if function is member else properties).append(key)
+    return methods + properties
 
 
 autosummary_context = {"own_members": own_members}
@@ -51,10 +35,10 @@ suppress_warnings = ["config.cache"]  # Sphinx cannot cache that function, and n
 autodoc_member_order = "groupwise"
 autodoc_typehints = "none"
 autodoc_inherit_docstrings = False
-autodoc_preserve_defaults = True
 default_role = "literal"
 napoleon_google_docstring = False
-napoleon_use_ivar = True
+napoleon_custom_sections = [("Attributes", "params_style")]
+strip_signature_backslash = True  # Keeps the underscore of names such as `gamma_`.
 napoleon_use_rtype = False
 add_module_names = False
 toc_object_entries_show_parents = "hide"

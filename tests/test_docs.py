@@ -1,5 +1,6 @@
 """The manual's examples run, its links lead somewhere, and its reference is complete."""
 
+import doctest
 import inspect
 import re
 import runpy
@@ -39,6 +40,13 @@ def public_names():
             yield from (f"{name}.{member}" for member in module.__all__)
         else:
             yield name
+
+
+def documented_parts(name):
+    """Return a public object and, for a class, the members that its page shows."""
+    value = resolve_name(f"pycox_dha.{name}")
+    members = own_members(f"pycox_dha.{name}") if inspect.isclass(value) else []
+    return {name: value} | {member: getattr(value, member) for member in members}
 
 
 def undocumented(value):
@@ -81,11 +89,19 @@ def test_the_reference_lists_every_public_name():
 
 @pytest.mark.parametrize("name", list(public_names()))
 def test_docstrings_give_every_argument(name):
-    value = resolve_name(f"pycox_dha.{name}")
-    parts = {name: value}
-    if inspect.isclass(value):
-        parts |= {member: getattr(value, member) for member in own_members(f"pycox_dha.{name}")}
+    parts = documented_parts(name)
     assert not [key for key, part in parts.items() if not part.__doc__]
-    calls = {k: part for k, part in parts.items() if callable(part)}
-    calls.pop("ExtrapolationWarning", None)  # It has the arguments of any warning.
-    assert not {key: missing for key, part in calls.items() if (missing := undocumented(part))}
+    parts.pop("ExtrapolationWarning", None)  # It has the arguments of any warning.
+    missing = {key: undocumented(part) for key, part in parts.items() if callable(part)}
+    assert not {key: arguments for key, arguments in missing.items() if arguments}
+
+
+def test_examples_in_docstrings_hold(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    parser, runner = doctest.DocTestParser(), doctest.DocTestRunner()
+    for name in public_names():
+        for key, part in documented_parts(name).items():
+            names = dict(vars(inspect.getmodule(part) or pycox_dha))
+            runner.run(parser.get_doctest(part.__doc__ or "", names, key, None, None))
+    assert runner.tries
+    assert not runner.failures
