@@ -12,7 +12,7 @@ from pycox_dha import datasets
 from pycox_dha.__main__ import main
 from pycox_dha._cli import demo
 from pycox_dha._cli.arguments import parse
-from pycox_dha._cli.compare import _load
+from pycox_dha._cli.dataset import load_dataset
 
 
 @pytest.fixture
@@ -133,7 +133,7 @@ def test_folds_give_tests_and_risk_groups(rows, tmp_path, capsys):
 
 def test_kkbox_loses_the_columns_that_give_the_outcome_away(rows, monkeypatch):
     monkeypatch.setattr(datasets.kkbox, "read_df", lambda: rows.assign(censor_duration=999))
-    X, target, subjects = _load(parse(["--dataset", "kkbox"]))
+    X, target, subjects = load_dataset(parse(["--dataset", "kkbox"]))
     assert list(X) == ["=1+1", "plan"]
     np.testing.assert_array_equal(subjects, rows["msno"])
     np.testing.assert_array_equal(target.durations, rows["duration"])
@@ -141,7 +141,7 @@ def test_kkbox_loses_the_columns_that_give_the_outcome_away(rows, monkeypatch):
 
 def test_a_pycox_set_is_read_with_its_own_column_names(pycox_cache):
     pycox_cache("nwtco")
-    X, target, _ = _load(parse(["--dataset", "nwtco"]))
+    X, target, _ = load_dataset(parse(["--dataset", "nwtco"]))
     assert (len(X), target.events.sum()) == (4028, 571)
     assert not {"rel", "edrel"} & set(X)
 
@@ -175,7 +175,7 @@ PLAIN = "dose,plan,duration,event\n0.5,caf\u00e9,1200.5,1\n,basic,30,0\n2,caf\u0
 def load(tmp_path):
     def load(text, *arguments, encoding="utf-8"):
         (tmp_path / "rows.csv").write_text(text, encoding=encoding)
-        return _load(parse(["--dataset", str(tmp_path / "rows.csv"), *arguments]))
+        return load_dataset(parse(["--dataset", str(tmp_path / "rows.csv"), *arguments]))
 
     return load
 

@@ -15,6 +15,7 @@ MODELS = ("dha", "cox", "harmonic-dha", "harmonic-cox", "deepsurv", "harmonic-de
 DAYS_IN = {"days": 1, "weeks": 7, "months": 365.25 / 12, "years": 365.25}
 _SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend"}
 _COLUMNS: dict[str, Any] = _SEVERAL | {"default": [], "metavar": "COLUMN"}
+_CATEGORIES = dict[str, Any](_COLUMNS, help="read these as levels, even if they hold numbers")
 _ROLES = {
     "duration": "the time to the event or to censoring",
     "event": "1, true or yes for an event, and 0, false or no for none",
@@ -57,11 +58,11 @@ def _fit(parser: ArgumentParser) -> None:
     parser.add_argument("--output", type=Path, required=True, help="the model file to write")
     parser.add_argument("--model", choices=MODELS, default="dha", help="default: dha")
     parser.add_argument("--seed", type=int, default=0, help="default: 0")
-    _outcome(parser, *_ROLES)
+    _outcome(parser)
     add = parser.add_argument_group("covariates, by default all other columns").add_argument
     add("--columns", **_COLUMNS, help="use only these")
     add("--drop", **_COLUMNS, help="leave these out")
-    add("--categories", **_COLUMNS, help="read these as levels, even if they hold numbers")
+    add("--categories", **_CATEGORIES)
     add("--keep", **_COLUMNS, help="use these, though they look like ids or like the outcome")
 
 
@@ -90,7 +91,7 @@ def _report(parser: ArgumentParser) -> None:
     add("--horizon", **_SEVERAL, type=_time, help="default: near the quartiles of the events")
     add("--level", type=float, default=0.95, help="the confidence of the intervals; default: 0.95")
     add("--title", default="Validation report")
-    _outcome(parser, *_ROLES)
+    _outcome(parser)
 
 
 def _compare(parser: ArgumentParser) -> None:
@@ -125,7 +126,7 @@ def _compare(parser: ArgumentParser) -> None:
     add("--duration", default="duration", help="default: duration")
     add("--event", default="event", help="1 or 0 for censored; default: event")
     add("--id", help="the subject, whose rows are never split")
-    add("--categories", **_COLUMNS, help="read these as levels, even if they hold numbers")
+    add("--categories", **_CATEGORIES)
 
 
 def _saved_model(parser: ArgumentParser, output: str) -> None:
@@ -135,8 +136,8 @@ def _saved_model(parser: ArgumentParser, output: str) -> None:
     parser.add_argument("--columns", **_COLUMNS, help="in order, for a model fitted to an array")
 
 
-def _outcome(parser: ArgumentParser, *roles: str) -> None:
-    add = _roles(parser, *roles)
+def _outcome(parser: ArgumentParser) -> None:
+    add = _roles(parser, *_ROLES)
     add("--cutoff", "--as-of", metavar="DATE", help="the last day that the file covers")
     add("--observed-from", metavar="DATE", help="the file omits those who left before this day")
 

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,6 +16,13 @@ import pyarrow.compute as pc
 
 GAPS = frozenset({"", "na", "n/a", "#n/a", "nan", "nat", "<na>", "null", "none", "\\n"})
 _WORDS = dict.fromkeys(GAPS, "nan") | {"true": "1", "false": "0"}
+Batches = Iterator[tuple[list[pa.Array], np.ndarray]]  # columns, and their row numbers
+
+
+def is_filled(column: pa.Array) -> np.ndarray:
+    """Flag the cells that hold more than spaces."""
+    text = pc.utf8_trim_whitespace(column.cast(pa.string()).fill_null(""))
+    return pc.not_equal(text, "").to_numpy(zero_copy_only=False)
 
 
 def clean(text: object) -> str:

@@ -8,18 +8,13 @@ import pandas as pd
 
 from pycox_dha._cli.cells import GAPS, Cells, spelling
 from pycox_dha._cli.dates import ANY_DATE
-from pycox_dha._cli.reading import Chunk, TableFile
+from pycox_dha._cli.reading import Chunk
 from pycox_dha._data.checks import listed, warn
 
 _NUMBER = r"[+-]?(?:(?:\d+(?:[.,'\s]\d{3})*(?:[.,]\d*)?|[.,]\d+)(?:e[+-]?\d+)?|inf)"
 _WITH_UNIT = rf"[$€£]?\s?{_NUMBER}(?:[%$€£]|\s[^\d\s]{{1,8}})?"
 _ID_NAME = r"(?:^|[_\s.])(?i:id)$|[a-z]I[dD]$"
 _FEW_LEVELS, _PROBED_TEXTS = 20, 2000
-
-
-def own_names(file: TableFile, names: Iterable[str]) -> list[str]:
-    """Return the `names` as the file spells them."""
-    return [file.names[file.position(name)] for name in names]
 
 
 def as_found(chunk: Chunk, names: Iterable[str], categories: Collection[str]) -> pd.DataFrame:

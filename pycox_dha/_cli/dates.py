@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from pycox_dha._cli.cells import Cells
 from pycox_dha._cli.reading import Chunk, TableFile
+from pycox_dha._cli.roles import Roles
 
 _TIME = r"(?=$|[T\s,])"
 _YEAR_FIRST = rf"^(\d{{4}})[-/.](\d\d?)[-/.](\d\d?){_TIME}"
@@ -67,6 +68,15 @@ class Calendar:
             "or give its --date-format. Format a spreadsheet's serial numbers as dates.",
         )
         return days
+
+    def start_and_end(self, chunk: Chunk, roles: Roles) -> tuple[np.ndarray, np.ndarray]:
+        """Return both in days, with NaN for no end."""
+        start = self.days(chunk[str(roles.start)])
+        if roles.end is None:
+            return start, np.full(len(start), np.nan)
+        end = self.days(chunk[roles.end], required=False)
+        chunk[roles.end].refuse(end < start, f", which is before its start in {roles.start!r}.")
+        return start, end
 
     def day_or_column(self, option: str, text: str, chunk: Chunk) -> np.ndarray:
         """Return the date that an `option` gives, shape (1,), or those of the column it names."""

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 import numpy as np
 import pandas as pd
 
-from pycox_dha._cli.covariates import as_found, describe, holds_dates, is_id, own_names
+from pycox_dha._cli.covariates import as_found, describe, holds_dates, is_id
 from pycox_dha._cli.models import build
 from pycox_dha._cli.outcomes import Cohort, outcome_columns, read_cohort
 from pycox_dha._cli.reading import TableFile
@@ -25,8 +25,8 @@ def run(args: Namespace) -> None:
     roles.check()
     roles = replace(roles, unit=roles.unit or ("days" if roles.start else None))
     file = TableFile(args.data, args, roles.columns)
-    taken = own_names(file, [*outcome_columns(file, roles, args), *args.drop])
-    names = own_names(file, args.columns) or file.others(taken)
+    taken = file.own_names([*outcome_columns(file, roles, args), *args.drop])
+    names = file.own_names(args.columns) or file.others(taken)
     if both := [name for name in names if name in taken]:
         raise ValueError(f"Column {listed(both)} is in --columns, but has a role or is dropped.")
     cohort = read_cohort(file, roles, args, names)
@@ -50,7 +50,7 @@ def run(args: Namespace) -> None:
 
 def _covariates(cohort: Cohort, names: list[str], file: TableFile, args: Namespace) -> pd.DataFrame:
     """Return the covariates, less dates and ids, refusing any that gives the outcome away."""
-    kept, categories = own_names(file, args.keep), own_names(file, args.categories)
+    kept, categories = file.own_names(args.keep), file.own_names(args.categories)
     dates = [name for name in names if name not in kept and holds_dates(cohort.chunk[name])]
     X = as_found(cohort.chunk, [name for name in names if name not in dates], categories)
     ids = [name for name in X if name not in kept and is_id(X[name])]

@@ -12,7 +12,6 @@ from pycox_dha._cli.dates import Calendar, as_text
 from pycox_dha._cli.events import event_codes
 from pycox_dha._cli.reading import Chunk, TableFile
 from pycox_dha._cli.roles import Roles
-from pycox_dha._cli.tenure import days_in_unit, start_and_end
 from pycox_dha._data.checks import warn
 from pycox_dha._data.outcome import Outcome, as_outcome
 from pycox_dha._data.subjects import repeat
@@ -90,7 +89,7 @@ def _from_dates(
     """Return the outcome of the rows that were seen within the window, by their positions."""
     if not args.cutoff:
         raise ValueError("Give --cutoff, the last day that the file covers, such as 2024-12-31.")
-    start, end = start_and_end(chunk, roles, calendar)
+    start, end = calendar.start_and_end(chunk, roles)
     cutoff = calendar.day_or_column("--cutoff", args.cutoff, chunk)
     exits, entry = np.fmin(end, cutoff), start
     left_out = {"start after the cut-off": start > cutoff}
@@ -117,7 +116,7 @@ def _from_dates(
     if n_late := np.sum(kept & ~known):
         warn(f"{n_late:,} rows end after the cut-off, and count as active until it.", UserWarning)
     _check_window(start[kept], exits[kept], events[kept] > 0, bool(args.observed_from))
-    days = days_in_unit(roles)
+    days = roles.days_in_unit()
     y = {"duration": (exits - start) / days, "event": events, "entry": (entry - start) / days}
     return pd.DataFrame(y)[kept], replace(roles, causes=causes)
 

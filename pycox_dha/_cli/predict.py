@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pycox_dha._cli.console import with_progress
-from pycox_dha._cli.models import SavedModel
 from pycox_dha._cli.reading import Chunk, TableFile
+from pycox_dha._cli.saved_model import SavedModel
 from pycox_dha._cli.tenure import Tenure
 from pycox_dha._cli.writing import check_output, write_table
 from pycox_dha._curves.query import Query

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from pycox_dha import evaluation, load
-from pycox_dha._cli.models import SavedModel
 from pycox_dha._cli.outcomes import read_cohort
 from pycox_dha._cli.reading import TableFile
+from pycox_dha._cli.saved_model import SavedModel
 from pycox_dha._cli.writing import check_output
 from pycox_dha._data.checks import listed, warn
 

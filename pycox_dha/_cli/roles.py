@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
+from pycox_dha._cli.arguments import DAYS_IN
+
 _FORMS = ({"duration"}, {"lower", "upper"}, {"start", "end"})
 _OUTCOME = ("duration", "lower", "upper", "start", "end", "event", "cause", "entry")
 
@@ -63,6 +65,12 @@ class Roles:
             raise ValueError("With dates, give the entry as --observed-from: a date or a column.")
         if len(set(named.values())) < len(named):
             raise ValueError("One column is named for two roles.")
+
+    def days_in_unit(self) -> float:
+        """Return the length of the model's unit of time."""
+        if self.unit is None:
+            raise ValueError("To use dates, give the --unit of time in which the model was fitted.")
+        return DAYS_IN[self.unit]
 
     @property
     def columns(self) -> list[str]:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from pycox_dha._cli.arguments import DAYS_IN
 from pycox_dha._cli.dates import Calendar, is_dateless
 from pycox_dha._cli.events import cause_codes, check_labels, says_event
 from pycox_dha._cli.reading import Chunk, TableFile
@@ -14,23 +13,6 @@ from pycox_dha._cli.roles import Roles
 from pycox_dha._data.checks import warn
 
 _SIGNS = ("end", "event", "cause", "upper")  # the roles that can show that a row has ended
-
-
-def days_in_unit(roles: Roles) -> float:
-    """Return the length of the model's unit of time."""
-    if roles.unit is None:
-        raise ValueError("To use dates, give the --unit of time in which the model was fitted.")
-    return DAYS_IN[roles.unit]
-
-
-def start_and_end(chunk: Chunk, roles: Roles, calendar: Calendar) -> tuple[np.ndarray, np.ndarray]:
-    """Return both in days, with NaN for no end."""
-    start = calendar.days(chunk[str(roles.start)])
-    if roles.end is None:
-        return start, np.full(len(start), np.nan)
-    end = calendar.days(chunk[roles.end], required=False)
-    chunk[roles.end].refuse(end < start, f", which is before its start in {roles.start!r}.")
-    return start, end
 
 
 class Tenure:
@@ -82,11 +64,11 @@ class Tenure:
             ended |= says_event(chunk[roles.cause], roles.censored, is_cause=True)
             check_labels(chunk[roles.cause], ended, roles.causes)
         if self._as_of:
-            start, end = start_and_end(chunk, roles, self._calendar)
+            start, end = self._calendar.start_and_end(chunk, roles)
             today = self._calendar.day_or_column("--as-of", self._as_of, chunk)
             is_alive = self._last_contact & ~ended
             ended = np.where(np.isnan(end), ended, (end <= today) & ~is_alive)
-            return (np.fmin(today, end) - start) / days_in_unit(roles), ~ended & (start <= today)
+            return (np.fmin(today, end) - start) / roles.days_in_unit(), ~ended & (start <= today)
         if roles.end and not self._last_contact:
             ended |= ~is_dateless(chunk[roles.end])
         if not self._column:
