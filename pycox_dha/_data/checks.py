@@ -171,20 +171,26 @@ def check_finite(matrix: np.ndarray, columns: Sequence[Hashable] | None = None) 
     )
 
 
-def select_columns(frame: pd.DataFrame, columns: Sequence[Hashable]) -> pd.DataFrame:
-    """Return `columns` of `frame` in that order, refusing missing and repeated ones."""
+def require_columns(frame: pd.DataFrame, columns: Sequence[Hashable]) -> None:
+    """Refuse a `frame` that lacks one of `columns`, or repeats any name."""
     if not frame.columns.is_unique:
         repeated = frame.columns[frame.columns.duplicated()].unique()
         raise ValueError(f"Column {listed(repeated)} appears more than once. Rename or drop one.")
-    if list(frame.columns) == list(columns):
-        return frame
-    missing = [column for column in columns if column not in frame.columns]
-    if missing:
+    labels = frame.columns
+    # pandas also finds a part of a label, such as the first of a pair, and then gives a slice.
+    if missing := [c for c in columns if c not in labels or not np.isscalar(labels.get_loc(c))]:
         raise ValueError(
             f"Column {listed(missing)} is missing. "
             f"The columns found are {listed(frame.columns, 40)}."
         )
-    return frame.iloc[:, frame.columns.get_indexer(columns)]
+
+
+def select_columns(frame: pd.DataFrame, columns: Sequence[Hashable]) -> pd.DataFrame:
+    """Return `columns` of `frame` in that order, refusing missing and repeated ones."""
+    if frame.columns.is_unique and frame.columns.tolist() == list(columns):
+        return frame
+    require_columns(frame, columns)
+    return frame.take(np.fromiter(map(frame.columns.get_loc, columns), np.intp), axis=1)
 
 
 def check_aligned(*parts: object) -> None:

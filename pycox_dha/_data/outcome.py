@@ -15,7 +15,7 @@ from pycox_dha._data.checks import (
     check_aligned,
     listed,
     refuse_rows,
-    select_columns,
+    require_columns,
 )
 
 Positions = np.ndarray | slice
@@ -281,7 +281,7 @@ def _fields(y: object) -> dict[str, Any]:
         columns = _BOUNDS if "lower" in y or "upper" in y else _TIMES
         if columns is _TIMES and "duration" not in y and "event" not in y:
             raise ValueError("y has no 'duration' and 'event', nor 'lower' and 'upper'.")
-        select_columns(
+        require_columns(
             y if isinstance(y, pd.DataFrame) else pd.DataFrame(columns=[*y]), [*columns][:2]
         )
         if unknown := [column for column in y if column not in columns]:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from pycox_dha._data.checks import as_numbers, as_pandas, listed, select_columns
+from pycox_dha._data.checks import as_numbers, as_pandas, listed, require_columns, select_columns
 from pycox_dha._data.columns import (
     MISSING,
     as_floats,
@@ -90,7 +90,7 @@ class TableEncoder:
         """
         X = as_pandas(X)
         frame = as_frame(X)
-        select_columns(frame, list(frame.columns))
+        require_columns(frame, [])
         self.named_ = isinstance(X, pd.DataFrame)
         self.columns_, self.n_rows_ = list(frame.columns), len(frame)
         is_number = [
@@ -358,13 +358,14 @@ def refuse_outcome_columns(frame: pd.DataFrame, outcome: Outcome) -> None:
         return
     bounds = {} if outcome.upper is None else {"upper bounds": outcome.upper}
     first = int(is_event.argmax())
+    row = frame.iloc[first : first + 1]
     for what, values in {
         "durations": outcome.durations,
         "events": outcome.events,
         **bounds,
     }.items():
-        matches = (frame.iloc[first : first + 1] == values[first]).to_numpy(bool, na_value=False)
-        for name, column in frame.iloc[:, np.flatnonzero(matches)].items():
+        for i in np.flatnonzero((row == values[first]).to_numpy(bool, na_value=False)):
+            name, column = frame.columns[i], frame.iloc[:, i]
             known = column.notna().to_numpy() & np.isfinite(values)
             enough = known.sum() >= least or np.array_equal(known, is_event)
             varied = np.count_nonzero(values[known] != values[first]) >= 5

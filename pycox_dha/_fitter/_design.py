@@ -105,7 +105,8 @@ class Design:
         else:
             matrix = np.empty((len(df), len(self.typical)))
             for rows in chunks(*matrix.shape, values=2**18):
-                part = select_columns(df.iloc[rows], self.columns)
+                is_whole = rows.start == 0 and rows.stop >= len(df)
+                part = select_columns(df if is_whole else df.iloc[rows], self.columns)
                 if all(map(is_plain, part.dtypes)):
                     matrix[rows] = part.to_numpy(float)
                 else:

@@ -106,9 +106,10 @@ class Equation:
         return float(np.sqrt(abs(step @ self.null_information @ step)))
 
     @cached_property
-    def root(self) -> np.ndarray:
-        """The lower Cholesky factor of `null_information`."""
-        return np.linalg.cholesky(self.null_information)
+    def whitening(self) -> np.ndarray:
+        """The inverse of the lower Cholesky factor of `null_information`."""
+        root = np.linalg.cholesky(self.null_information)
+        return linalg.solve_triangular(root, np.eye(len(root)), lower=True, check_finite=False)
 
     def hold(self, columns: np.ndarray) -> None:
         """Keep the coefficients marked in `columns` finite, by a ridge too weak to move others."""
@@ -217,8 +218,7 @@ class Point:
     def error(self) -> np.floating:
         """How far the equation is from holding, in standard deviations of one event's score."""
         left = imbalance(self.residual, self.coef, self.equation.lasso)
-        root = self.equation.root
-        return np.linalg.norm(linalg.solve_triangular(root, left, lower=True, check_finite=False))
+        return np.linalg.norm(self.equation.whitening @ left)
 
     @cached_property
     def objective(self) -> float:

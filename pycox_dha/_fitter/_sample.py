@@ -8,7 +8,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pycox_dha._data.checks import as_counts, as_pandas, listed, refuse_rows, select_columns
+from pycox_dha._data.checks import (
+    as_counts,
+    as_pandas,
+    listed,
+    refuse_rows,
+    require_columns,
+)
 from pycox_dha._data.outcome import NO_INTERVALS, Outcome, Target, as_outcome
 from pycox_dha._fitter._subjects import find_subjects, independent_units, row_shares
 from pycox_dha._maths.chunks import weighted_product
@@ -190,7 +196,7 @@ def _read_outcome(
     """Return the outcome of every row, and any counts. A count of 0 gives a weight of 0."""
     if roles.duration not in df and "lower" in df and "upper" in df:
         raise ValueError(f"df has no {roles.duration!r}, but 'lower' and 'upper'. {NO_INTERVALS}")
-    select_columns(df.iloc[:0], roles.columns)
+    require_columns(df, roles.columns)
     if (
         roles.event is not None
         and df[roles.event].dtype.kind == "f"
@@ -219,7 +225,8 @@ def column_codes(
     """Number the distinct values of `columns`. Several columns give tuples as labels."""
     if not columns:
         return np.zeros(len(df), np.int64), [None]
-    keys = [column for _, column in select_columns(df, columns).items()]
+    require_columns(df, columns)
+    keys = [df[column] for column in columns]
     for key in keys:
         problem = f"Column {listed([key.name])} is missing"
         refuse_rows(key.isna().to_numpy(), key.array, problem, "Give every row a value.")
