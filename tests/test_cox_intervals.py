@@ -144,6 +144,7 @@ def test_the_default_fit_covers_a_true_cox_model(design):
     rare, X, shares = ("few events", "case-cohort"), cohort(20, 999)[COLUMNS], []
     rates = np.exp(log_rate(X.to_numpy()))
     mean = -np.expm1(-rates) / (-4 * np.expm1(-rates / 4) if design == "grouped" else rates)
+    coefficients = []
     for seed in range(150):
         df, options = cohort(1500 if design == "case-cohort" else 400, seed, log_rate), {}
         if design == "grouped":  # Those who leave within a period are not seen in it.
@@ -157,11 +158,16 @@ def test_the_default_fit_covers_a_true_cox_model(design):
             df = df.reset_index()
         fitter = HarmonicCoxFitter(penalizer=0.02 * (design == "lasso"), l1_ratio=1)
         fitter.fit(df, **options)
+        if design == "plain":
+            lower, upper = fitter.confidence_intervals_.to_numpy().T
+            coefficients.append((lower < TRUTH) & (upper > TRUTH))
         risks = holds(fitter.predict_risk_interval(X, TIMES), -np.expm1(-np.outer(rates, TIMES)))
         shares.append(
             [risks.mean(), holds(fitter.predict_restricted_mean_interval(X, 1), mean).mean()]
         )
     assert_allclose(np.mean(shares, axis=0), 0.95, atol=0.03)
+    if design == "plain":
+        assert 0.93 <= np.mean(coefficients) <= 0.97
 
 
 def test_errors_through_a_bent_link_are_near_the_spread_of_repeated_fits():

@@ -265,7 +265,7 @@ def test_proportional_hazards_under_a_design():
         fitter.proportional_hazard_test(DF[:300])
 
 
-def test_the_reweighting_test_keeps_its_level_and_finds_two_populations():
+def test_the_reweighting_test_keeps_its_size_and_finds_two_populations():
     tables = []
     for seed in range(60):
         df = frame(*exponential(300, seed))

@@ -150,7 +150,7 @@ def test_the_hazard_check_is_lifelines_on_the_unweighted_fit(capsys):
         proportional_hazard_test(FITTED, DF)
 
 
-def test_the_hazard_check_keeps_its_level_with_weights_strata_and_entry():
+def test_the_hazard_check_keeps_its_size_with_weights_strata_and_entry():
     rng, statistics = np.random.default_rng(0), []
     for _ in range(40):
         x, entry, stratum = rng.normal(size=(300, 5)), rng.random(300), np.arange(300) % 3

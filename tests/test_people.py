@@ -18,6 +18,13 @@ from pycox_dha.nets import TwoTowerNet
 
 NETS = [kind for kind in ADAPTERS if kind.has_net]
 every_model = pytest.mark.parametrize("kind", ADAPTERS)
+briefly = pytest.mark.usefixtures("few_epochs")
+
+
+@pytest.fixture
+def few_epochs(monkeypatch):
+    """Two fits that should be the same need not be finished to show it."""
+    monkeypatch.setattr("pycox_dha._training.trainer.MAX_EPOCHS", 10)
 
 
 def noise(n, columns, seed=0):
@@ -89,6 +96,7 @@ def test_a_plans_own_renewal_days_are_no_copies():
 
 
 @every_model
+@briefly
 def test_frequency_gives_the_fit_of_the_repeated_rows(kind):
     x, durations, events = coarse(900)
     cells = x.assign(duration=durations, event=events).value_counts().reset_index()
@@ -120,6 +128,7 @@ def test_a_frequency_is_a_count(kind, bad):
 
 
 @every_model
+@briefly
 def test_whole_weights_are_sampling_weights_with_one_warning(kind):
     x, durations, events = coarse(400)
     weights = np.random.default_rng(0).integers(5, 30, 400)
@@ -147,6 +156,7 @@ def test_recurrent_events_are_linked_across_gaps():
 
 
 @pytest.mark.parametrize("kind", [PycoxDHA, EstimatorDHA, EstimatorLinear])
+@briefly
 def test_start_stop_rows_give_one_fit_in_any_order(kind):
     x, outcome, _ = person_months("drift", 60)
     x, curves = pd.DataFrame(x), []
@@ -157,6 +167,7 @@ def test_start_stop_rows_give_one_fit_in_any_order(kind):
     np.testing.assert_allclose(*curves, atol=1e-4)
 
 
+@briefly
 def test_person_months_with_fixed_covariates_need_groups_to_be_split():
     x, outcome, ids = person_months("none")
     y = outcome.as_given()
@@ -197,20 +208,23 @@ def test_cross_validation_keeps_copies_in_one_fold():
 
 
 @every_model
-@pytest.mark.parametrize(
-    "convert", [pl.from_pandas, pa.Table.from_pandas, pa.RecordBatch.from_pandas]
-)
-def test_other_tables_are_matched_by_name_and_checked(kind, convert):
+@briefly
+def test_other_tables_are_matched_by_name_and_checked(kind):
     x, (durations, events) = simulate.exponential(200)
     x = pd.DataFrame(x, columns=["age", "dose", "lab"])
     y, model = pd.DataFrame({"event": events, "duration": durations}), kind(gamma=1)
     if isinstance(model.model, HarmonicCoxFitter):
-        model.model.fit(convert(x.join(y)))
+        model.model.fit(pl.from_pandas(x.join(y)))
     else:
-        model.model.fit(convert(x), convert(y), **{} if kind.imputes else {"verbose": False})
+        options = {} if kind.imputes else {"verbose": False}
+        model.model.fit(pl.from_pandas(x), pa.Table.from_pandas(y), **options)
     expected = kind(gamma=1).fit(x, durations, events).survival(x, [2, 8])
-    np.testing.assert_allclose(
-        model.survival(convert(x.iloc[:, ::-1]), [2, 8]), expected, atol=1e-6
-    )
-    with pytest.raises(ValueError, match="'dose' is missing"):
-        model.survival(convert(x.rename(columns={"dose": "mg"})), 2)
+    for convert in (pl.from_pandas, pa.Table.from_pandas, pa.RecordBatch.from_pandas):
+        found = model.survival(convert(x.iloc[:, ::-1]), [2, 8])
+        np.testing.assert_allclose(found, expected, atol=1e-6)
+        with pytest.raises(ValueError, match="'dose' is missing"):
+            model.survival(convert(x.rename(columns={"dose": "mg"})), 2)
+    # As `groupby().agg` leaves them. pandas finds 'age' among these, but no column has that name.
+    paired = x.set_axis(pd.MultiIndex.from_product([x.columns, ["mean"]]), axis=1)
+    with pytest.raises(ValueError, match="'lab' is missing"):
+        model.survival(paired, 2)

@@ -85,7 +85,7 @@ def test_levels_survive_a_round_trip_through_csv():
 
 
 @pytest.mark.parametrize("estimator", ["dha", "linear"], indirect=True)
-def test_age_as_the_clock(estimator):
+def test_age_as_the_time_axis(estimator):
     x, (years, events) = two_arms(np.arange(2000) % 2)
     entry = np.random.default_rng(1).uniform(50, 70, 2000)
     estimator.fit(x, (entry + 10 * years, events, entry))

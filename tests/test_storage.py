@@ -126,17 +126,35 @@ def rewrite(path, change):
     )
 
 
-def test_a_new_process_predicts_bit_for_bit_the_same(saved, tmp_path):
-    folder, models = saved
-    code = (
-        "import sys, numpy, test_storage as tests;"
-        "numpy.savez(sys.argv[2], **tests.reloaded_predictions(sys.argv[1]))"
-    )
-    subprocess.run(
-        [sys.executable, "-c", code, folder, tmp_path / "out"],
-        cwd=Path(__file__).parent,
-        check=True,
-    )
+NEW_PROCESS = """
+import sys, numpy, pycox_dha
+from lifelines.datasets import load_rossi
+
+def never_imported(*names):
+    assert not (found := set(names) & set(sys.modules)), found
+
+df = load_rossi().rename(columns={"week": "duration", "arrest": "event"})
+pycox_dha.HarmonicCoxFitter().fit(df).concordance_index_
+never_imported("torch", "pycox", "sklearn", "sksurv", "numba")
+
+pycox_dha.DHASurvivalAnalysis(layers=["additive", "pairs"]).fit(df.iloc[:, 2:], df.iloc[:, :2])
+pycox_dha.load(sys.argv[2] + "/layers.dha").predict([[0, 1]])
+never_imported("torch", "pycox", "lightgbm")
+
+import test_storage
+numpy.savez(sys.argv[2] + "/out", **test_storage.reloaded_predictions(sys.argv[1]))
+"""
+
+
+def test_a_new_process_imports_only_what_it_needs_and_predicts_bit_for_bit(saved, tmp_path):
+    (folder, models), rng = saved, np.random.default_rng(0)
+    x = rng.normal(size=(1000, 2))
+    y = simulate.censor(rng, rng.exponential(np.exp(-x.prod(axis=1))), 3)
+    layered = DHASurvivalAnalysis(layers=("trees", "net"), random_state=0).fit(x, y)
+    assert layered.layers_.kept.all()
+    save(layered, tmp_path / "layers.dha")
+    command = [sys.executable, "-c", NEW_PROCESS, folder, tmp_path]
+    subprocess.run(command, cwd=Path(__file__).parent, check=True)
     with np.load(tmp_path / "out.npz") as there:
         for name, model in models.items():
             np.testing.assert_array_equal(there[name], predictions(name, model))

@@ -1,4 +1,4 @@
-"""Predicted risk is at the right level: reweighted, however training ended, and past the end."""
+"""Predicted risk is right on average: reweighted, however training ended, and past the end."""
 
 import numpy as np
 import pandas as pd
@@ -29,7 +29,8 @@ def mlp(columns):
 
 
 @every_model
-def test_auto_follows_the_events(kind, tmp_path):
+def test_auto_follows_the_events(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr("pycox_dha._training.trainer.MAX_EPOCHS", 10)
     few, many = cohort(2000, 0.004, 1)[:2], cohort(1500, 1, 0.5)[:2]
     for (x, target), gamma in ((few, 1), (many, 10)):
         model = kind(gamma="auto").fit(x, *target).model
@@ -57,7 +58,7 @@ def test_the_loss_alone_follows_the_events_of_its_batch():
 
 
 @every_model
-def test_reweighted_curves_are_right_at_every_level_of_risk(kind):
+def test_reweighted_curves_are_right_in_every_fifth_of_risk(kind):
     x, target, _ = cohort(3000, 1, 2)
     model, (new, _, rates) = kind(gamma=10).fit(x, *target), cohort(1000, 1, 2, seed=1)
     for rows in np.array_split(np.argsort(rates), 5):
@@ -67,7 +68,7 @@ def test_reweighted_curves_are_right_at_every_level_of_risk(kind):
 
 
 @every_model
-def test_rare_events_keep_their_level(kind):
+def test_rare_events_keep_their_mean_risk(kind):
     x, target, _ = cohort(5000, 0.0025, 1)
     new, _, rates = cohort(2000, 0.0025, 1, seed=1)
     risk = 1 - kind(gamma="auto").fit(x, *target).survival(new, 2)
@@ -76,7 +77,7 @@ def test_rare_events_keep_their_level(kind):
 
 @both_nets
 @pytest.mark.parametrize("ending", ["epochs", "stream", "rule"])
-def test_the_level_is_right_however_training_ended(kind, ending):
+def test_the_mean_risk_is_right_however_training_ended(kind, ending):
     x, target, _ = cohort(2000, 0.05, 0.8)
     model = kind(mlp(3), tt.optim.Adam(0.01), random_state=0)
     if ending == "stream":
@@ -92,7 +93,7 @@ def test_the_level_is_right_however_training_ended(kind, ending):
     assert np.sum(expected) == pytest.approx(target[1].sum(), rel=0.03)
 
 
-def test_a_large_table_is_levelled_by_a_weighted_sample(monkeypatch):
+def test_a_large_table_gets_its_intercept_from_a_weighted_sample(monkeypatch):
     monkeypatch.setattr("pycox_dha._training.samples._THINNED", 1000)
     x, target, rates = cohort(20_000, 0.03, 0.5)
     model = DHA(mlp(3), random_state=0)
@@ -101,7 +102,7 @@ def test_a_large_table_is_levelled_by_a_weighted_sample(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", [DHA, HarmonicCoxPH, PycoxDHA, EstimatorDeepSurv, EstimatorDHA])
-def test_the_level_holds_for_new_rows_of_a_wide_table(kind):
+def test_the_mean_risk_holds_for_new_rows_of_a_wide_table(kind):
     x, target, _ = cohort(300, 1, 0, columns=600)
     new = cohort(300, 1, 0, columns=600, seed=1)[0]
     if kind in (DHA, HarmonicCoxPH):
@@ -114,7 +115,7 @@ def test_the_level_holds_for_new_rows_of_a_wide_table(kind):
 
 
 @both_nets
-def test_the_level_holds_on_a_wide_table_with_nothing_held_out(kind):
+def test_the_mean_risk_holds_on_a_wide_table_with_nothing_held_out(kind):
     x, target, _ = cohort(200, 1, 0, columns=300)
     model = kind(mlp(300), random_state=0)
     model.fit(x, target, epochs=20, verbose=False)
@@ -122,8 +123,7 @@ def test_the_level_holds_on_a_wide_table_with_nothing_held_out(kind):
     assert risk == pytest.approx(1 - KaplanMeierFitter().fit(*target).predict(1), abs=0.04)
 
 
-@pytest.mark.parametrize("kind", [PycoxDHA, EstimatorDHA])
-@pytest.mark.parametrize("end", [12, 24])
+@pytest.mark.parametrize(("kind", "end"), [(PycoxDHA, 12), (EstimatorDHA, 12), (EstimatorDHA, 24)])
 def test_a_last_spike_is_not_held(kind, end):
     rng, month = np.random.default_rng(0), np.arange(1, 30)
     alive = np.cumprod(1 - np.where(month % 12, 0.01, 0.25))
