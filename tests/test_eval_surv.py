@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from pycox_scores import uncompiled_evaluator
 from scipy.integrate import simpson
 from sksurv.metrics import concordance_index_censored
 
@@ -28,11 +29,11 @@ def cohort(n=200, n_steps=25, tied=True, seed=0):
 
 @pytest.mark.parametrize("steps", ["post", "pre"])
 @pytest.mark.parametrize("tied", [True, False])
-def test_scores_equal_pycox(tied, steps):
+def test_scores_equal_pycox(tied, steps, monkeypatch):
     surv, durations, events, ends = cohort(tied=tied)
     durations, ends = durations + tied, ends + tied  # pycox takes G(0) for G just before 0
     ours = EvalSurv(surv, durations, events, "km", ends, steps)
-    host = pycox.evaluation.EvalSurv(surv, durations, events, "km", ends, steps)
+    host = uncompiled_evaluator(monkeypatch)(surv, durations, events, "km", ends, steps)
     assert isinstance(ours, pycox.evaluation.EvalSurv)
     for method in ("antolini", "adj_antolini"):
         assert ours.concordance_td(method) == pytest.approx(host.concordance_td(method), abs=1e-12)

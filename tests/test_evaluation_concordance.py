@@ -1,3 +1,5 @@
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -54,12 +56,14 @@ def test_curve_pairs_equal_a_count_of_every_pair(seed, n_steps, n_values):
     target = as_outcome((rng.integers(0, 300, 400) ** 2 // 300, rng.random(400) < 0.6))
     curves = rng.integers(0, n_values, (n_steps, 400)) / n_values
     steps = (target.durations * n_steps // 300).astype(int)
-    cases, pairs = curve_pairs(target, curves, steps)
     others = curves[steps]
     own, comparable = others.diagonal()[:, None], outlives(target)
     expected = [comparable & (others > own), comparable & (others == own), comparable]
-    np.testing.assert_array_equal(pairs, np.sum(expected, axis=2)[:, cases])
-    np.testing.assert_array_equal(np.sort(cases), np.flatnonzero(target.events))
+    for few in (0, np.inf):  # by sorting where steps are crowded, and by comparing alone
+        with patch("pycox_dha._maths.concordance._FEW_PAIRS", few):
+            cases, pairs = curve_pairs(target, curves, steps)
+        np.testing.assert_array_equal(pairs, np.sum(expected, axis=2)[:, cases])
+        np.testing.assert_array_equal(np.sort(cases), np.flatnonzero(target.events))
 
 
 @settings(max_examples=40, deadline=None)

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 import torchtuples as tt
+from pycox_scores import uncompiled_evaluator
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -78,7 +79,7 @@ def assert_scores_of(table, surv, y):
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_metrics_equal_the_hosts_where_censoring_ties_with_nothing(tied):
+def test_metrics_equal_the_hosts_where_censoring_ties_with_nothing(monkeypatch, tied):
     X, y = cohort(tied=tied)
     y["time"] = y["time"].clip(max=20) + 0.25 + 0.5 * ~y["event"]
     grid, predict = np.array([1.5, 2, 3, 8, 9]), Truth().predict_survival_function
@@ -98,9 +99,12 @@ def test_metrics_equal_the_hosts_where_censoring_ties_with_nothing(tied):
         np.testing.assert_allclose(values(table, metric), value, rtol=1e-12, err_msg=metric)
     exact = np.unique(y["time"])
     frame = pd.DataFrame(predict(X, exact).T, exact)
-    host_ev = pycox.evaluation.EvalSurv(frame, y["time"].copy(), y["event"].astype(np.int64))
+    host_ev = uncompiled_evaluator(monkeypatch)(
+        frame, y["time"].copy(), y["event"].astype(np.int64)
+    )
+    antolini = host_ev.concordance_td("antolini")
     for source in (table, score(frame, None, y)):
-        assert values(source, "antolini_c") == pytest.approx(host_ev.concordance_td("antolini"))
+        assert values(source, "antolini_c") == pytest.approx(antolini)
 
 
 def test_default_horizons_are_the_event_quartiles_in_any_unit():

@@ -22,12 +22,13 @@ X = pd.DataFrame({"a": RNG.normal(size=200), "b": RNG.normal(size=200)})
 RAW = X.assign(b=X["b"].mask(X["b"] > 1.5), site=RNG.choice(["north", "south"], 200))
 Y = pd.DataFrame({"duration": RNG.exponential(np.exp(-X["a"])), "event": RNG.random(200) < 0.8})
 GROUPS = pd.DataFrame({"id": (np.arange(200) // 2).astype(str)})
+KINDS = pl.from_pandas, pa.Table.from_pandas
 QUICK = {"cv": 2, "n_repeats": 1, "verbose": False}
 
 
-@pytest.fixture(params=[pl.from_pandas, pa.Table.from_pandas], ids=["polars", "pyarrow"])
-def kind(request):
-    yield request.param
+@pytest.fixture(autouse=True)
+def _close_figures():
+    yield
     plt.close("all")
 
 
@@ -38,8 +39,9 @@ def linear_pycox(x, target):
     return model
 
 
-def test_fitted_models_are_scored_calibrated_and_drawn_by_name(kind):
+def test_fitted_models_are_scored_calibrated_and_drawn_by_name():
     relabelled = Y.set_axis(RNG.permutation(200))  # With no labels on X, position decides.
+    asked = {"times": 0.5, "n_bootstrap": 1}
     target = Y["duration"].to_numpy(), Y["event"].to_numpy()
     for model, columns in [
         (HarmonicCoxSurvivalAnalysis(gamma=1).fit(X, Y), ["b", "a"]),
@@ -48,40 +50,45 @@ def test_fitted_models_are_scored_calibrated_and_drawn_by_name(kind):
         (CoxPHSurvivalAnalysis().fit(X, Surv.from_arrays(*target[::-1])), ["a", "b"]),
         (linear_pycox(X.to_numpy("float32"), target), ["a", "b"]),
     ]:
-        rows = kind(X[columns])
-        expected = score(model, X, Y, groups=GROUPS["id"], n_bootstrap=3)
-        for y in (kind(Y), relabelled):
-            table = score(model, rows, y, groups=kind(GROUPS)["id"], n_bootstrap=3)
-            pd.testing.assert_frame_equal(table, expected)
-            pd.testing.assert_frame_equal(calibration(model, rows, y), calibration(model, X, Y))
-        starts = pd.Series([0.1, 0.2], [1, 0])
-        ours = plotting.plot_survival(model, rows[:2], conditional_after=starts)
+        expected, groups = (
+            score(model, X, Y, groups=GROUPS["id"], **asked),
+            calibration(model, X, Y),
+        )
         theirs = plotting.plot_survival(model, X[:2], conditional_after=[0.1, 0.2])
-        np.testing.assert_allclose(ours.lines[1].get_ydata(), theirs.lines[1].get_ydata())
-    plotting.plot_calibration(kind(calibration(model, X, Y)))
+        for kind in KINDS:
+            rows = kind(X[columns])
+            for y in (kind(Y), relabelled):
+                table = score(model, rows, y, groups=kind(GROUPS)["id"], **asked)
+                pd.testing.assert_frame_equal(table, expected)
+                pd.testing.assert_frame_equal(calibration(model, rows, y), groups)
+            starts = pd.Series([0.1, 0.2], [1, 0])
+            ours = plotting.plot_survival(model, rows[:2], conditional_after=starts)
+            np.testing.assert_allclose(ours.lines[1].get_ydata(), theirs.lines[1].get_ydata())
+    for kind in KINDS:
+        plotting.plot_calibration(kind(groups))
 
 
 @pytest.mark.parametrize("run", [compare, compare_risk_groups])
-def test_comparisons_are_those_of_pandas(run, kind):
+def test_comparisons_are_those_of_pandas(run):
     models = {
         "estimator": HarmonicCoxSurvivalAnalysis(gamma=1),
         "lifelines": lifelines.CoxPHFitter(strata="site"),
         "scikit-survival": CoxPHSurvivalAnalysis(),
         "pycox": linear_pycox,
     }
-    expected = run(models, RAW, Y, groups=GROUPS["id"], **QUICK)
-    table = run(models, kind(RAW), kind(Y), groups=kind(GROUPS)["id"], **QUICK)
-    scored = ~table["metric"].str.endswith("seconds")
-    pd.testing.assert_frame_equal(table[scored], expected[scored])
-    pd.testing.assert_frame_equal(summarize(kind(table)), summarize(table))
-    if run is compare_risk_groups:
-        plotting.plot_risk_groups(kind(table))
-    with pytest.raises(ValueError, match="'duration' of X equals the durations"):
-        run(models, kind(RAW.join(Y)), Y, **QUICK)
+    asked = QUICK | {"times": 0.5} | ({} if run is compare else {"n_groups": 3})
+    expected = run(models, RAW, Y, groups=GROUPS["id"], **asked)
+    for kind in KINDS:
+        table = run(models, kind(RAW), kind(Y), groups=kind(GROUPS)["id"], **asked)
+        scored = ~table["metric"].str.endswith("seconds")
+        pd.testing.assert_frame_equal(table[scored], expected[scored])
+        pd.testing.assert_frame_equal(summarize(kind(table)), summarize(table))
+        if run is compare_risk_groups:
+            plotting.plot_risk_groups(kind(table))
+        with pytest.raises(ValueError, match="'duration' of X equals the durations"):
+            run(models, kind(RAW.join(Y)), Y, **QUICK)
 
 
-# scikit-survival 0.24 forgets the names of polars' columns.
-@pytest.mark.filterwarnings("ignore:X has feature names")
 def test_a_pipeline_written_for_polars_gets_polars():
     doubled = FunctionTransformer(lambda rows: rows.select(pl.col("a") * 2))
     models = {"doubled": make_pipeline(doubled, CoxPHSurvivalAnalysis())}

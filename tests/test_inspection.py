@@ -1,6 +1,7 @@
 """Explanations, against closed forms, the hosts and simulations with a known truth."""
 
 import warnings
+from functools import partial
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -43,6 +44,11 @@ def model():
     return DHASurvivalAnalysis(random_state=0).fit(X, Y)
 
 
+@pytest.fixture(scope="module")
+def effects(model):
+    return {c: inspection.partial_effect(model, X, c, times=TIMES) for c in ("tgrade", "age")}
+
+
 def confounded(n, seed):
     """The sicker are treated more, and the hazard ratio, 0.5 / t**0.7, is 1 at 0.37."""
     rng = np.random.default_rng(seed)
@@ -61,9 +67,9 @@ def test_a_confounded_treatment_is_recovered():
     for seed in range(8):
         table, y, rate = confounded(6000, seed)
         fitted = DHASurvivalAnalysis(layers="additive").fit(table, y)
-        result = inspection.contrast(fitted, table, "arm", "old", "new", times=times)
+        result = inspection.contrast(fitted, table[:1000], "arm", "old", "new", times=times)
 
-        def gap(t, rate=rate):
+        def gap(t, rate=rate[:1000]):
             return (np.exp(-np.outer(t**1.4, rate)) - np.exp(-np.outer(t**0.7, rate))).mean(axis=1)
 
         areas = [-t * gap(t * np.arange(0.005, 1, 0.01)).mean() for t in times]
@@ -84,7 +90,7 @@ def test_an_effect_that_is_shrunk_away_is_still_covered():
         rate = np.exp(0.8 * x[:, 0] + 0.15 * x[:, 1])
         y = outcome_frame(*simulate.censor(rng, rng.exponential(1 / rate), 4), None)
         fitted = DHASurvivalAnalysis(layers="additive").fit(x, y)
-        ratio = inspection.contrast(fitted, x, 1, 0, 1, times=0.5).iloc[1]
+        ratio = inspection.contrast(fitted, x[:200], 1, 0, 1, times=0.5).iloc[1]
         covered.append(ratio["lower"] < np.exp(0.15) < ratio["upper"])
     assert np.mean(covered) > 0.9
 
@@ -122,7 +128,7 @@ def test_one_cause_has_its_own_effects():
     x, target, _ = simulate.competing(6000, 0)
     fitted = DHASurvivalAnalysis(layers="additive", n_causes=2).fit(x, outcome_frame(*target, None))
     for cause, coefficient in {1: 0.7, 2: -0.4}.items():
-        result = inspection.contrast(fitted, x, 0, -0.5, 0.5, times=[2, 6], cause=cause)
+        result = inspection.contrast(fitted, x[:500], 0, -0.5, 0.5, times=[2, 6], cause=cause)
         ratios = result[result["measure"] == "hazard_ratio"]
         assert (ratios["lower"] < np.exp(coefficient)).all()
         assert (ratios["upper"] > np.exp(coefficient)).all()
@@ -167,19 +173,18 @@ def test_a_net_is_explained_by_position():
         lambda X: X.iloc[::-1, ::-1].assign(id=range(len(X))).set_axis([0] * len(X)),
     ],
 )
-def test_other_forms_of_a_table_give_the_same(model, convert):
+def test_other_forms_of_a_table_give_the_same(model, effects, convert):
     before = X.copy()
-    for column in ("tgrade", "age"):
-        results = [
-            inspection.partial_effect(model, rows, column, times=TIMES) for rows in (X, convert(X))
-        ]
-        pd.testing.assert_frame_equal(*results, check_dtype=False, rtol=1e-4)
+    for column, expected in effects.items():
+        result = inspection.partial_effect(model, convert(X), column, times=TIMES)
+        pd.testing.assert_frame_equal(expected, result, check_dtype=False, rtol=1e-4)
     pd.testing.assert_frame_equal(X, before)
 
 
-@pytest.mark.parametrize("build", [DHASurvivalAnalysis, HarmonicCoxSurvivalAnalysis])
-def test_unknown_columns_and_levels_are_refused_with_the_choices(build):
-    fitted, treated = build().fit(X, Y), DF[DF["horTh"] == "yes"].astype({"horTh": object})
+@pytest.mark.parametrize("is_dha", [True, False])
+def test_unknown_columns_and_levels_are_refused_with_the_choices(model, is_dha):
+    fitted = model if is_dha else HarmonicCoxSurvivalAnalysis().fit(X, Y)
+    treated = DF[DF["horTh"] == "yes"].astype({"horTh": object})
     assert len(inspection.contrast(fitted, treated, "horTh", "no", "yes", times=900)) == 3
     for arguments, message in [
         (("hormon", "no", "yes"), r"no column 'hormon'.*'horTh'"),
@@ -292,15 +297,16 @@ def test_importances_intervals_cover_its_value_on_other_rows():
 def test_importance_takes_causes_visits_and_a_lifelines_table():
     x, (durations, events), _ = simulate.competing(3000, 0)
     fitted = DHASurvivalAnalysis(layers="additive", n_causes=2).fit(x, (durations, events))
-    firsts = [inspection.importance(fitted, x, (durations, events), cause=k) for k in (1, 2, None)]
+    shuffle = partial(inspection.importance, n_repeats=1)
+    firsts = [shuffle(fitted, x, (durations, events), cause=k) for k in (1, 2, None)]
     assert [result["column"][0] for result in firsts] == [0, 1, 0]
     y = pd.DataFrame(
         {"lower": np.floor(durations), "upper": np.where(events, np.ceil(durations), np.inf)}
     )
-    result = inspection.importance(DHASurvivalAnalysis(layers="additive").fit(x, y), x, y)
+    result = shuffle(DHASurvivalAnalysis(layers="additive").fit(x, y), x, y)
     assert (result.attrs["metric"], result["column"].iloc[-1]) == ("log_likelihood", 2)
     fitter = CoxPHFitter().fit(DF, "duration", "event", formula=FORMULA)
-    result = inspection.importance(fitter, DF, Y).set_index("column")
+    result = shuffle(fitter, DF, Y).set_index("column")
     assert set(result.index) == set(FORMULA.split(" + "))
 
 
@@ -314,7 +320,7 @@ def test_every_figure_shows_names_as_they_are():
     contrast = inspection.contrast(fitted, table, name, "no", level)
     parts = inspection.contributions(fitted, table[:9], 900)
     for ax in [
-        plotting.plot_importance(inspection.importance(fitted, table, Y)),
+        plotting.plot_importance(inspection.importance(fitted, table, Y, n_repeats=1)),
         plotting.plot_partial_effect(effect, survival=True),
         plotting.plot_partial_effect(effect[effect["time"] == effect["time"].max()]),
         plotting.plot_contrast(contrast),

@@ -3,6 +3,7 @@
 import base64
 import re
 from html.parser import HTMLParser
+from unittest.mock import patch
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -20,6 +21,9 @@ from pycox_dha import (
     HarmonicCoxSurvivalAnalysis,
     evaluation,
 )
+from pycox_dha._report import sections
+from pycox_dha._report.blocks import Picture
+from pycox_dha._scoring import _validation
 
 NAME, LEVEL = "<script>alert($1$)</script>", "<img src=//a.b/c>"
 
@@ -70,6 +74,12 @@ def model():
     return DHASurvivalAnalysis(layers="additive").fit(X_TRAIN, Y_TRAIN)
 
 
+@pytest.fixture
+def _undrawn(monkeypatch):
+    """Work out every section, but leave the figures blank, for a test that reads only text."""
+    monkeypatch.setattr(sections, "picture", lambda caption, *_, **__: Picture(caption, ""))
+
+
 def test_a_report_has_every_section_and_nothing_that_runs_or_names_a_person(model, tmp_path):
     models = {NAME: model, "Cox": HarmonicCoxSurvivalAnalysis().fit(X_TRAIN, Y_TRAIN)}
     rows = X.assign(patient=[f"secret{i}" for i in range(600)])
@@ -92,11 +102,12 @@ def test_a_report_has_every_section_and_nothing_that_runs_or_names_a_person(mode
 
 
 @pytest.mark.parametrize("kind", ["DHA", "Cox", "fitter", "host"])
+@pytest.mark.usefixtures("_undrawn")
 def test_drift_is_marked_where_it_is_and_nowhere_else(kind, tmp_path):
     train, rows, options = X_TRAIN.drop(columns=NAME), X.drop(columns=NAME), {}
     if kind in ("DHA", "Cox"):
-        build = DHASurvivalAnalysis if kind == "DHA" else HarmonicCoxSurvivalAnalysis
-        fitted = build().fit(train, Y_TRAIN)
+        dha = DHASurvivalAnalysis(layers="additive")
+        fitted = (dha if kind == "DHA" else HarmonicCoxSurvivalAnalysis()).fit(train, Y_TRAIN)
         rows = pl.from_pandas(rows.assign(b=rows["b"].mask(rows.index % 5 == 0)))
     else:
         fitter = HarmonicCoxFitter() if kind == "fitter" else CoxPHFitter()
@@ -112,9 +123,8 @@ def test_drift_is_marked_where_it_is_and_nowhere_else(kind, tmp_path):
 
 def test_a_flag_can_be_the_strongest_driver(tmp_path):
     train, rows = (pd.DataFrame({"high": table[NAME] > 0}) for table in (X_TRAIN, X))
-    evaluation.report(
-        DHASurvivalAnalysis().fit(train, Y_TRAIN), rows, Y, tmp_path / "r.html", times=5
-    )
+    fitted = DHASurvivalAnalysis(layers="additive").fit(train, Y_TRAIN)
+    evaluation.report(fitted, rows, Y, tmp_path / "r.html", times=5)
     assert "risk by high" in Page(tmp_path / "r.html").source
 
 
@@ -140,6 +150,7 @@ def test_predictions_and_visits_get_the_sections_that_they_allow(model, tmp_path
     assert len(Page(tmp_path / "r.html").headings) == 4
 
 
+@pytest.mark.usefixtures("_undrawn")
 def test_a_late_horizon_is_flagged_and_a_failure_keeps_the_old_file(tmp_path):
     short = Y_TRAIN.assign(
         duration=Y_TRAIN["duration"].clip(upper=4),
@@ -153,3 +164,10 @@ def test_a_late_horizon_is_flagged_and_a_failure_keeps_the_old_file(tmp_path):
     with pytest.raises(ValueError, match="follow-up in y ends"):
         evaluation.report(fitted, X, Y, path, times=99)
     assert (path.read_text(), list(tmp_path.iterdir())) == (before, [path])
+
+
+@pytest.mark.usefixtures("_undrawn")
+def test_all_sections_share_one_censoring_model(model, tmp_path):
+    with patch.object(_validation, "by_covariates", wraps=_validation.by_covariates) as fit:
+        evaluation.report({"a": model, "b": model}, X, Y, tmp_path / "r.html", times=[2, 5])
+    assert fit.call_count == 1
