@@ -18,28 +18,11 @@ forest_plot = SemiParametricPHFitter.plot
 
 
 class CoxHost(CoxPHFitter):
-    """A `CoxPHFitter` with no inner model, and what lifelines computes from its coefficients."""
+    """A `CoxPHFitter` with no inner model, which refuses what a Breslow baseline cannot give."""
 
     _censoring_type = CensoringType.RIGHT
-    _compute_z_values = SemiParametricPHFitter._compute_z_values
-    _compute_p_values = SemiParametricPHFitter._compute_p_values
     predict_hazard = SemiParametricPHFitter.predict_hazard
     AIC_ = SemiParametricPHFitter.AIC_
-
-    @property
-    def summary(self) -> pd.DataFrame:
-        """A row for each coefficient, with its hazard ratio, Wald interval and p-value."""
-        return SemiParametricPHFitter.summary.fget(self)
-
-    @property
-    def confidence_intervals_(self) -> pd.DataFrame:
-        """The Wald limits of the coefficients, shape (p, 2)."""
-        return SemiParametricPHFitter._compute_confidence_intervals(self)
-
-    @property
-    def hazard_ratios_(self) -> pd.Series:
-        """The exponential of each coefficient, shape (p,)."""
-        return super().hazard_ratios_
 
 
 class NotFiniteError(ValueError, TypeError):

@@ -1,12 +1,43 @@
 """The printed summary, and the tests that it may show."""
 
 import numpy as np
+import pandas as pd
 from lifelines.statistics import StatisticalResult
 from lifelines.utils import format_p_value
-from scipy import stats
+from scipy import special, stats
 
 from pycox_dha._fitter._fit import Fit
 from pycox_dha._fitter._sample import Columns
+
+
+def wald_limits(params: pd.Series, errors: pd.Series, alpha: float) -> pd.DataFrame:
+    """Return the limits of the coefficients, under lifelines' column names."""
+    margins = special.ndtri(1 - alpha / 2) * errors.to_numpy()
+    names = [f"{100 * (1 - alpha):g}% {side}-bound" for side in ("lower", "upper")]
+    return pd.DataFrame(
+        params.to_numpy()[:, None] + np.outer(margins, [-1, 1]), params.index, names
+    )
+
+
+@np.errstate(all="ignore")  # A coefficient may have no error, and a p-value may round to 0.
+def coefficient_table(params: pd.Series, errors: pd.Series, alpha: float) -> pd.DataFrame:
+    """Return lifelines' table of the coefficients."""
+    coef, se, percent = params.to_numpy(), errors.to_numpy(), f"{100 * (1 - alpha):g}%"
+    margins, p = special.ndtri(1 - alpha / 2) * se, special.chdtrc(1, (coef / se) ** 2)
+    columns = {
+        "coef": coef,
+        "exp(coef)": np.exp(coef),
+        "se(coef)": se,
+        f"coef lower {percent}": coef - margins,
+        f"coef upper {percent}": coef + margins,
+        f"exp(coef) lower {percent}": np.exp(coef) * np.exp(-margins),
+        f"exp(coef) upper {percent}": np.exp(coef) * np.exp(margins),
+        "cmp to": np.zeros_like(coef),
+        "z": coef / se,
+        "p": p,
+        "-log2(p)": -np.log2(p),
+    }
+    return pd.DataFrame(columns, params.index)
 
 
 def chi_squared_result(statistic: float, degrees: int, name: str) -> StatisticalResult:

@@ -29,6 +29,22 @@ class SummaryMethods:
     alpha: float
     log_likelihood_: float
     params_: pd.Series
+    standard_errors_: pd.Series
+
+    @property
+    def hazard_ratios_(self) -> pd.Series:
+        """The exponential of each coefficient, shape (p,)."""
+        return np.exp(self.params_).rename("exp(coef)")
+
+    @property
+    def confidence_intervals_(self) -> pd.DataFrame:
+        """The Wald limits of the coefficients, shape (p, 2)."""
+        return _report.wald_limits(self.params_, self.standard_errors_, self.alpha)
+
+    @property
+    def summary(self) -> pd.DataFrame:
+        """A row for each coefficient, with its hazard ratio, Wald interval and p-value."""
+        return _report.coefficient_table(self.params_, self.standard_errors_, self.alpha)
 
     def print_summary(
         self,
