@@ -27,7 +27,7 @@ from interfaces_cases import Cohort, Job
 from measure import seconds
 
 # The rows, then the columns of the narrow table and of the wide one.
-SIZES = {"small": (500, 10, 100), "medium": (10_000, 10, 40), "large": (200_000, 10, 20)}
+SIZES = {"small": (500, 10, 100), "medium": (10_000, 10, 40), "large": (100_000, 10, 20)}
 INTERFACES = interfaces_models.INTERFACES | interfaces_validation.INTERFACES
 QUICK = 0.3  # seconds, below which a job gets the best of three runs
 

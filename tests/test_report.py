@@ -171,3 +171,10 @@ def test_all_sections_share_one_censoring_model(model, tmp_path):
     with patch.object(_validation, "by_covariates", wraps=_validation.by_covariates) as fit:
         evaluation.report({"a": model, "b": model}, X, Y, tmp_path / "r.html", times=[2, 5])
     assert fit.call_count == 1
+
+
+@pytest.mark.usefixtures("_undrawn")
+def test_a_table_too_large_to_explain_still_gets_its_report(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(sections, "MOST_CELLS", X.size)
+    evaluation.report(model, X, Y, tmp_path / "r.html", times=5)
+    assert "Model would take long here" in Page(tmp_path / "r.html").source

@@ -22,7 +22,7 @@ from pycox_dha._scoring._results import reference_of
 from pycox_dha._scoring._score import score_table
 from pycox_dha._scoring._validation import prepare
 from pycox_dha.inspection._importance import importance_table
-from pycox_dha.inspection._table import Table
+from pycox_dha.inspection._table import MOST_CELLS, Table
 
 _MOST_TIMES, _MOST_EXPLAINED, _MOST_EFFECTS = 6, 3, 4
 _MOST_COLUMNS, _EFFECT_ROWS = 200, 2000
@@ -234,7 +234,12 @@ class Contents:
     def _drivers(self) -> Iterator[Section]:
         pictures, remarks = list[Picture](), []
         for rank, (name, table) in enumerate(self._tables.items()):
-            if rank >= _MOST_EXPLAINED or len(table.columns) > _MOST_COLUMNS:
+            width = len(table.columns)
+            if (
+                rank >= _MOST_EXPLAINED
+                or width > _MOST_COLUMNS
+                or width * table.frame.size > MOST_CELLS
+            ):
                 remarks.append(f"{name} would take long here. See inspection.importance.")
                 continue
             for cause in [None] if self._rows.likelihood_only else self._causes:

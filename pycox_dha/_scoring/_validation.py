@@ -73,11 +73,6 @@ class Validation:
     start
         With delayed entry, when sqrt(n) rows have entered. An event among fewer would take over the
         weights, so scores are for those who are event-free then.
-
-    Examples
-    --------
-    >>> validation = Validation(X, y)
-    >>> value, influence, _ = validation.estimate("auc", risk, time=365, cause=1)
     """
 
     def __init__(

@@ -1,6 +1,6 @@
 """Shapley values of each row's risk."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -86,31 +86,13 @@ def contributions(
     filler = own.drop(columns=table.columns).iloc[np.zeros(len(others), int)]
     others = pd.concat([part.reset_index(drop=True) for part in (others, filler)], axis=1)
     others = others[own.columns]
-    if background is not None:
-        predict(others)  # which warns of what is unfamiliar there
+    starts = None if background is None else predict(others)  # which warns of unfamiliar rows
     with table.quietly(times[0]):
-        ends, starts = predict(own), predict(others)
+        ends = predict(own)
+        starts = ends if starts is None else starts
         chosen, weights = _stand_ins(others[table.columns], starts, n_samples)
-        pool = _stacked(own, others.iloc[chosen])
-        player = {column: k for k, members in enumerate(sets.values()) for column in members}
-        rng = np.random.default_rng(random_state)
-        turns = rng.permuted(np.tile(np.arange(len(sets)), (n_samples, 1)), axis=1)
-        turns, sample = np.vstack([turns, len(sets) - 1 - turns]), np.tile(np.arange(n_samples), 2)
-        values, steps = np.zeros((len(own), len(sets))), np.arange(1, len(sets))
-        n_walks, batch = len(own) * len(turns), 1 + _BATCH_CELLS // (len(sets) * own.shape[1])
-        for first in range(0, n_walks, batch):
-            row, walk = np.divmod(np.arange(first, min(first + batch, n_walks)), len(turns))
-            path = np.repeat(ends[row, None], len(sets) + 1, axis=1)
-            path[:, 0] = starts[chosen[sample[walk]]]
-            if len(steps):
-                mixed = {}
-                for column, cells in pool.items():
-                    has_turned = turns[walk, player.get(column, 0), None] < steps
-                    source = np.where(has_turned, row[:, None], len(own) + sample[walk, None])
-                    mixed[column] = cells.array.take(source.ravel())
-                path[:, 1:-1] = predict(pd.DataFrame(mixed, copy=False)).reshape(len(row), -1)
-            changes = np.take_along_axis(np.diff(path), turns[walk], axis=1)
-            np.add.at(values, row, changes * weights[sample[walk], None] / 2)
+        walks = _Walks(own, others.iloc[chosen], sets, random_state)
+        values = walks.contributions(predict, starts[chosen], ends, weights)
     shown = [
         own[members[0]] if len(members) == 1 else pd.Series("", own.index)
         for members in sets.values()
@@ -122,6 +104,61 @@ def contributions(
         feature_names=[str(name) for name in sets],
         output_names="Risk" + f" of cause {cause}" * (cause is not None) + f" by time {times[0]:g}",
     )
+
+
+class _Walks:
+    """The paths from each background row to each of our `own`, one set of columns at a time.
+
+    Each of the `others` has a random order of the sets, and the reverse of it.
+    """
+
+    def __init__(
+        self,
+        own: pd.DataFrame,
+        others: pd.DataFrame,
+        sets: dict[Hashable, list[Hashable]],
+        random_state: int | np.random.Generator | None,
+    ) -> None:
+        self._n_own, self._n_sets = len(own), len(sets)
+        self._pool = {name: pd.concat([cells, others[name]]).array for name, cells in own.items()}
+        self._set_of = {column: k for k, members in enumerate(sets.values()) for column in members}
+        rng = np.random.default_rng(random_state)
+        turns = rng.permuted(np.tile(np.arange(len(sets)), (len(others), 1)), axis=1)
+        self._turns = np.vstack([turns, len(sets) - 1 - turns])
+        self._origins = np.tile(np.arange(len(others)), 2)
+
+    def contributions(
+        self,
+        predict: Callable[[pd.DataFrame], np.ndarray],
+        starts: np.ndarray,
+        ends: np.ndarray,
+        weights: np.ndarray,
+    ) -> np.ndarray:
+        """Return the mean change in risk at each set's turn, shape (own rows, sets).
+
+        `starts` and `weights` are the others' risks and shares, and `ends` the own rows' risks.
+        """
+        values, n_walks = np.zeros((self._n_own, self._n_sets)), self._n_own * len(self._turns)
+        batch = 1 + _BATCH_CELLS // (self._n_sets * len(self._pool))
+        for first in range(0, n_walks, batch):
+            row, walk = np.divmod(np.arange(first, min(first + batch, n_walks)), len(self._turns))
+            path = np.repeat(ends[row, None], self._n_sets + 1, axis=1)
+            path[:, 0] = starts[self._origins[walk]]
+            if self._n_sets > 1:
+                path[:, 1:-1] = predict(self._on_the_way(row, walk)).reshape(len(row), -1)
+            changes = np.take_along_axis(np.diff(path), self._turns[walk], axis=1)
+            np.add.at(values, row, changes * weights[self._origins[walk], None] / 2)
+        return values
+
+    def _on_the_way(self, row: np.ndarray, walk: np.ndarray) -> pd.DataFrame:
+        """Return the rows between both ends of each `walk` to a `row`, walk after walk."""
+        mixed, both = {}, np.column_stack([self._n_own + self._origins[walk], row]).ravel()
+        for column, cells in self._pool.items():
+            # A cell is the background's until its turn, and the row's own from there.
+            turn = self._turns[walk, self._set_of.get(column, 0)]
+            lengths = np.column_stack([turn, self._n_sets - 1 - turn]).ravel()
+            mixed[column] = cells.take(both).repeat(lengths)
+        return pd.DataFrame(mixed, copy=False)
 
 
 def _players(table: Table, columns: Columns) -> dict[Hashable, list[Hashable]]:
@@ -141,9 +178,8 @@ def _stand_ins(frame: pd.DataFrame, risk: np.ndarray, count: int) -> tuple[np.nd
     Each is picked to bring the shares of every column's eighths, or levels, nearest to the table's.
     """
     candidates = np.argsort(risk, kind="stable")[:: 1 + len(risk) // _MOST_CANDIDATES]
-    parts = []
-    for column in [pd.Series(risk), *(cells for _, cells in frame.items())]:
-        cells, cuts = column.iloc[candidates], np.arange(1, _BINS + 1) / _BINS
+    parts, cuts = [], np.arange(1, _BINS + 1) / _BINS
+    for cells in [pd.Series(risk[candidates]), *(c for _, c in frame.iloc[candidates].items())]:
         if cells.dtype.kind in "iuf":
             parts.append(cells.rank(pct=True).to_numpy(float, na_value=2)[:, None] <= cuts)
         else:
@@ -153,7 +189,7 @@ def _stand_ins(frame: pd.DataFrame, risk: np.ndarray, count: int) -> tuple[np.nd
     features -= features.mean(axis=0)
     # A rare value would get no row. Those that move the risk most get one, with a small weight.
     rare = features[:, np.abs(features).max(axis=0) > 1 - 1 / count]
-    rare = np.unique(rare, axis=1)
+    rare = np.unique(rare, axis=1) if rare.size else rare
     rare = rare[:, np.argsort(-np.abs(risk[candidates] @ rare), kind="stable")[: count // 4]]
     cost, picks = np.vecdot(features, features) / 2, np.zeros(count, int)
     uses = np.zeros(len(candidates))
@@ -166,11 +202,6 @@ def _stand_ins(frame: pd.DataFrame, risk: np.ndarray, count: int) -> tuple[np.nd
     means = np.c_[np.ones(count), risk[chosen] - risk.mean(), rare[picks]].T
     tilt = np.linalg.lstsq(means, np.eye(len(means))[0] - means.mean(axis=1), 1e-9)[0]
     return chosen, 1 / count + (tilt - tilt.mean()) / max(1, -count * tilt.min())
-
-
-def _stacked(own: pd.DataFrame, others: pd.DataFrame) -> dict[Hashable, pd.Series]:
-    """Return each column of both tables, end to end."""
-    return {name: pd.concat([cells, others[name]]) for name, cells in own.items()}
 
 
 def _as_array(columns: list[pd.Series]) -> np.ndarray:

@@ -28,6 +28,8 @@ class _Scenario:
 
     def incidences(self, times: np.ndarray) -> np.ndarray:
         """Return shape (causes, T, n)."""
+        if self._query is not None and self._query.source.n_causes == 1:
+            return 1 - self._query.survival(times).T[None]  # which has read the rows already
         return 1 - self._source.at(times).astype(float, copy=False)
 
     def mean_risk(self, times: np.ndarray, shares: np.ndarray) -> tuple[np.ndarray, Error]:
