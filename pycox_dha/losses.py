@@ -47,9 +47,15 @@ class DHALoss(nn.Module):
 
     Examples
     --------
-    >>> loss = DHALoss()
-    >>> times = loss.times(durations)
-    >>> loss(net(x, times), durations, events).backward()
+    >>> import torch
+    >>> from pycox_dha.nets import TwoTowerNet
+    >>> x, durations, events = torch.randn(8, 3), torch.rand(8), torch.ones(8)
+    >>> net, loss = TwoTowerNet(3), DHALoss()
+    >>> loss(net(x, loss.times(durations)), durations, events).backward()
+
+    For events that lie between two visits:
+
+    >>> lower, upper = durations, durations + 0.5
     >>> loss(net(x, loss.times(lower, upper=upper)), lower, upper=upper).backward()
     """
 
@@ -83,7 +89,16 @@ class DHALoss(nn.Module):
     ) -> Tensor:
         """Return where to evaluate the net, shape (n, J + M): the event, then the draws.
 
-        J is `n_slices` with `upper` or `widths`, and otherwise 1. The rest is as in `forward`.
+        J is `n_slices` with `upper` or `widths`, and otherwise 1.
+
+        Parameters
+        ----------
+        durations, entry : shape (n,) or (n, 1)
+            When each row's follow-up ends, and when it starts.
+        widths, upper : shape (n,), optional
+            Either one makes `durations` the lower bounds of the events, as in `forward`.
+        n_slices
+            Draws in each event's interval.
         """
         stop = durations.reshape(-1, 1)
         stop = stop if stop.is_floating_point() else stop.float()
@@ -216,8 +231,14 @@ class HarmonicCoxPHLoss(nn.Module):
                     {\sum_i w_i \delta_i}.
 
     Tied rows share one risk set (Breslow), and a batch with no events costs 0.
-    ``gamma=1`` is the plain partial likelihood. ``"auto"`` sees one batch at a time, and takes the
-    largest `gamma` up to 10 under whose weights that batch's events are still worth 35.
+
+    Parameters
+    ----------
+    gamma
+        1 gives the plain partial likelihood. ``"auto"`` sees one batch at a time, and takes the
+        largest value up to 10 under whose weights that batch's events are still worth 35.
+    eps
+        The term that bounds the weights.
     """
 
     def __init__(self, gamma: Gamma = "auto", eps: float = 0.5) -> None:

@@ -1,6 +1,7 @@
 """Nets for `DHA`."""
 
 from collections.abc import Callable
+from itertools import repeat
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,8 @@ from pycox_dha._torch.layers import (
 )
 
 __all__ = ["ConcatNet", "SequenceEncoder", "TwoTowerNet"]
+
+_CACHED_VALUES = 2**17
 
 
 class SplitNet(nn.Module):
@@ -66,10 +69,17 @@ class SplitNet(nn.Module):
         self._fingerprint = weight_sum(self)
 
     def adapt(self, x: Tensor, n_causes: int) -> None:
-        """Fit the input features to the rows `x`, and give the net an output for each cause.
+        """Fit the input features to some rows, and give the net an output for each cause.
 
         `DHA` calls this before it first trains the net. Untouched weights are drawn again, so
         that its `random_state` decides them. A net that was trained elsewhere keeps its weights.
+
+        Parameters
+        ----------
+        x : shape (n, in_features)
+            Training rows.
+        n_causes
+            The number of competing causes.
         """
         last = self.shared[-1]
         assert isinstance(last, ResizableLinear)
@@ -86,18 +96,40 @@ class SplitNet(nn.Module):
             self.features.readapt(x)
         self.get_buffer("adapted").fill_(True)
 
-    def forward(self, x: Tensor, time: Tensor) -> Tensor:
-        """Return the output for `x`, (n, in_features), at `time`, (n, M) or (1, M).
+    def encode(self, x: Tensor) -> Tensor:
+        """Return the covariates as the first layer sees them.
 
-        The shape is (n, M), or (n, M, n_causes) with several causes.
+        Parameters
+        ----------
+        x : shape (n, in_features)
+            The covariates.
         """
-        subject = self.covariate_tower(self.first(x if self.features is None else self.features(x)))
-        subject, moment = subject.unsqueeze(1), self.time_tower(time.unsqueeze(2))
-        if len(moment) > 1 or not x.is_cpu:
-            return self.shared(subject + moment).squeeze(2)
-        # On a grid of times, a few subjects at once keep the hidden layer in the CPU's cache.
-        parts = subject.split(1 + 2**17 // moment.numel())
-        return torch.cat([self.shared(part + moment) for part in parts]).squeeze(2)
+        return x if self.features is None else self.features(x)
+
+    def forward(self, x: Tensor, time: Tensor, *, encoded: Tensor | None = None) -> Tensor:
+        """Return the output, of shape (n, M), or (n, M, n_causes) with several causes.
+
+        Parameters
+        ----------
+        x : shape (n, in_features)
+            The covariates.
+        time : shape (n, M) or (1, M)
+            Each row's own times, or those that all rows share.
+        encoded : optional
+            ``encode(x)``, if that is at hand already.
+        """
+        subject = self.covariate_tower(self.first(self.encode(x) if encoded is None else encoded))
+        subject, time = subject.unsqueeze(1), time.unsqueeze(2)
+        size = 1 + _CACHED_VALUES // (time.shape[1] * subject.shape[2])
+        if self.training or x.shape[0] <= size or not x.is_cpu:
+            return self.shared(subject + self.time_tower(time)).squeeze(2)
+        # A few subjects at once keep the hidden layer in the CPU's cache.
+        shared = time.shape[0] == 1
+        moments = (
+            repeat(self.time_tower(time)) if shared else map(self.time_tower, time.split(size))
+        )
+        parts = zip(subject.split(size), moments, strict=False)
+        return torch.cat([self.shared(part + moment) for part, moment in parts]).squeeze(2)
 
 
 class ConcatNet(SplitNet):

@@ -77,7 +77,8 @@ def test_a_tower_runs_once_a_subject():
     net.register_forward_hook(lambda _, inputs, __: rows.append(len(inputs[0])))
     model.fit(X, TARGET, epochs=1, verbose=False)
     model.predict_surv(X)
-    assert sum(rows) == 3 * len(X)  # to train, to calibrate and to predict
+    # To train, to calibrate and to predict, and for a third of the rows to try interpolation.
+    assert sum(rows) == 3 * len(X) + len(X) // 3
 
 
 def test_a_keyword_settles_an_unclear_forward():

@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from sklearn.exceptions import NotFittedError
 from torch.utils.data import DataLoader, TensorDataset
 
 from pycox_dha import DHA, EvalSurv, ExtrapolationWarning, Target
+from pycox_dha._neural.interpolation import Interpolation
 from pycox_dha.nets import TwoTowerNet
 
 X, TARGET, _ = simulate.competing(1500, 0)
@@ -52,6 +54,36 @@ def test_curves_follow_the_net_between_nodes(model, grid):
     until_death = cumulative_trapezoid(rates[..., 0] * alive, clock, axis=0, initial=0)
     counts = model.predict_expected_events(FEW, grid, terminal=[2])
     np.testing.assert_allclose(counts[0], until_death, atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize("net", [TwoTowerNet(3), torch.nn.Linear(3, 4)], ids=["own", "tower"])
+def test_a_smooth_net_is_read_at_a_few_times_and_its_hazards_stay(net):
+    model = DHA(net, n_causes=2, random_state=0)
+    model.fit(X, TARGET, verbose=False)
+    objective, times = model._objective, model.duration_index[1:]
+    assert 0 < objective.calibration.n_points <= 11
+    quick = model.predict_hazard(NEW, times, cause=1)
+    objective.calibration = replace(objective.calibration, n_points=0)
+    exact = model.predict_hazard(NEW, times, cause=1)
+    assert (quick != exact).any()
+    np.testing.assert_allclose(quick, exact, rtol=0.01)
+
+
+def test_a_net_that_turns_sharply_in_time_is_read_at_every_node():
+    model = DHA(TwoTowerNet(3), n_causes=2, random_state=0).prepare(X, TARGET)
+    with torch.no_grad():
+        model.net.time_tower[0].weight.mul_(100)
+    assert model.calibrate(X, TARGET)._objective.calibration.n_points == 0
+
+
+def test_interpolation_is_exact_for_a_polynomial():
+    grid = torch.linspace(-2.5, 1.7, 49, dtype=torch.float64)[None]
+    way = Interpolation.onto(grid, 5)
+
+    def quartics(time):
+        return torch.stack([time**4 - time, 2 - time**3], dim=2).expand(3, -1, -1)
+
+    torch.testing.assert_close(way(quartics(way.points)), quartics(grid))
 
 
 def test_sampled_predictions_scatter_around_the_exact_ones(model):

@@ -1,6 +1,7 @@
 """Every DHA prediction, as a view of one hazard."""
 
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -188,10 +189,9 @@ class HazardCurves:
             mean += (half * free).sum(axis=0)
         return mean
 
-    @cached_property
+    @property
     def _cumulative(self) -> np.ndarray:
-        half = self._steps[:, None] / 2
-        return _running(self._total[:-1] * half + self._total[1:] * half)
+        return self._stacked[len(self._total) :]
 
     @cached_property
     def _shares(self) -> np.ndarray:
@@ -201,7 +201,15 @@ class HazardCurves:
 
     @cached_property
     def _stacked(self) -> np.ndarray:
-        return np.concatenate([self._total, self._cumulative])
+        """The total rates at the nodes, and below them their integrals up to each node."""
+        stacked, half = np.empty((2, *self._total.shape)), self._steps[:, None] / 2
+        total, sums = stacked
+        np.multiply(self._total[1:], half, out=total[1:])
+        np.multiply(self._total[:-1], half, out=sums[1:])
+        sums[1:] += total[1:]
+        total[:], sums[0] = self._total, 0
+        _accumulate(sums)
+        return stacked.reshape(2 * len(total), -1)
 
     def _locate(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return each time's cell, the part of it passed, and the clock past the last node."""
@@ -219,8 +227,14 @@ def _rows(table: np.ndarray, cell: np.ndarray) -> np.ndarray:
 
 
 def _running(steps: np.ndarray) -> np.ndarray:
-    """Return the running sums down the first axis, from 0. Row by row is faster than cumsum."""
-    sums = np.zeros((len(steps) + 1, *steps.shape[1:]))
-    for before, step, after in zip(sums, steps, sums[1:], strict=False):
-        np.add(before, step, out=after)
-    return sums
+    """Return the running sums down the first axis, from 0."""
+    return _accumulate(np.concatenate([np.zeros((1, *steps.shape[1:])), steps]))
+
+
+def _accumulate(values: np.ndarray) -> np.ndarray:
+    """Sum down the first axis, in place. On long rows, row by row is faster than cumsum."""
+    if values[0].size < 200:
+        return values.cumsum(axis=0, out=values)
+    for before, after in pairwise(values):
+        after += before
+    return values

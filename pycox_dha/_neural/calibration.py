@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 Loss = Callable[[Tensor], Tensor]  # of outputs with shape (n, M, n_causes), summed over rows
-_TIME_PRIOR = (1.0, 5.0, 5.0)  # precision of the level, and of its slope and bend in time
+_TIME_PRIOR = (1.0, 5.0, 5.0)  # precision of the intercept, and of its slope and bend in time
 _SLOPE_PRIOR = 10.0
 
 
@@ -19,12 +19,14 @@ class Calibration:
     """``link(f) + [1, v / 2, (v / 2)**2] @ by_time``, for a net's output ``f`` at its time ``v``.
 
     The link rises, is 0 at 0, and is linear between `knots`, shape (k,), with `slopes`, (k + 1,).
-    `by_time` has shape (3, n_causes).
+    `by_time` has shape (3, n_causes). Predictions interpolate ``f`` from `n_points` times, or with
+    0, read it at every node.
     """
 
     by_time: np.ndarray
     knots: np.ndarray
     slopes: np.ndarray
+    n_points: int = 0
 
     @classmethod
     def none(cls, n_causes: int) -> Calibration:
@@ -44,7 +46,7 @@ class Calibration:
         """Return the calibration that keeps this share of each departure from the cohort."""
         return replace(self, by_time=self.by_time * factor, slopes=self.slopes * factor)
 
-    def levelled(self, loss: Loss, f: Tensor, time: Tensor) -> Calibration:
+    def matched(self, loss: Loss, f: Tensor, time: Tensor) -> Calibration:
         """Fit `by_time`, so that expected and observed events agree over time."""
         terms = f.new_empty(*f.shape, 0)
         _, by_time = fit_terms(loss, self.link(f), terms, _powers(time), np.empty(0), 0)

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pycox_dha._neural.interpolation import Interpolation
 from pycox_dha._torch.inputs import Inputs, count_rows, map_tensors, split_outputs
 from pycox_dha._torch.modes import plain
-from pycox_dha.nets import ConcatNet
+from pycox_dha.nets import ConcatNet, SplitNet, TwoTowerNet
 
 _WIDTH = 64
 _LOCAL_WIDTH = 8
@@ -25,12 +26,41 @@ class HazardModule(nn.Module):
         super().__init__()
         self.net, self.head, self.stretches, self.n_causes = net, head, stretches, n_causes
 
-    def forward(self, inputs: Inputs, times: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
-        """Return the output at `times`, (n, M) or (1, M), as (n, M, n_causes), and any others."""
-        n, m = count_rows(inputs), times.shape[1]
+    @property
+    def subject_weights(self) -> Tensor | None:
+        """The first weights that see the subject alone, if our own layers take the time."""
+        if self.head is not None:
+            return self.head.proportional.weight
+        return net.first.weight if isinstance(net := plain(self.net), SplitNet) else None
+
+    def forward(
+        self, inputs: Inputs, times: Tensor, interpolation: Interpolation | None = None
+    ) -> tuple[Tensor, tuple[Any, ...]]:
+        """Return the output at `times`, (n, M) or (1, M), as (n, M, n_causes), and any others.
+
+        With an `interpolation` onto `times`, the net itself is read only at its points.
+        """
+        if interpolation is None:
+            output, extras, subject = self.smooth(inputs, times)
+        else:
+            output, extras, subject = self.smooth(inputs, interpolation.points)
+            output = interpolation(output)
+        if self.stretches is not None:
+            subject = plain(self.net).encode(inputs[0]) if subject is None else subject
+            output = output + self.stretches(subject, times)
+        return output, extras
+
+    def smooth(
+        self, inputs: Inputs, times: Tensor
+    ) -> tuple[Tensor, tuple[Any, ...], Tensor | None]:
+        """Return `forward` without the stretches, and any description of the subjects."""
+        n, m, subject = count_rows(inputs), times.shape[1], None
         if self.head is not None:
             tower, extras = split_outputs(self.net(*inputs))
-            output = self.head(tower := tower.reshape(len(tower), -1), times)
+            output = self.head(subject := tower.reshape(len(tower), -1), times)
+        elif type(self.net) in (ConcatNet, TwoTowerNet):  # a subclass may have its own forward
+            subject = plain(self.net).encode(inputs[0])
+            output, extras = self.net(*inputs, times, encoded=subject), ()
         elif getattr(self.net, "takes_many_times", False):
             output, extras = split_outputs(self.net(*inputs, times))
         else:
@@ -42,11 +72,7 @@ class HazardModule(nn.Module):
                 f"A net that takes time must give {self.n_causes} output(s) a row, one for each "
                 f"cause, but gives {output.numel() / (n * m):g}."
             )
-        output = output.reshape(n, m, self.n_causes)
-        if self.stretches is not None:
-            subject = features(self.net, inputs) if self.head is None else tower
-            output = output + self.stretches(subject, times)
-        return output, extras
+        return output.reshape(n, m, self.n_causes), extras, subject
 
 
 class Head(nn.Module):
@@ -95,13 +121,9 @@ class Stretches(nn.Module):
         terms = self.local(nn.functional.silu(self.hidden(subject)))
         terms = terms.unflatten(1, (len(self.jumps) + 1, -1))
         stretch = torch.bucketize(times.contiguous(), self.jumps)
+        if len(stretch) == 1:  # shared times, which go outermost in memory
+            return terms.transpose(0, 1).contiguous().index_select(0, stretch[0]).transpose(0, 1)
         return terms.gather(1, stretch[..., None].expand(len(terms), -1, terms.shape[2]))
-
-
-def features(net: nn.Module, inputs: Inputs) -> Tensor:
-    """Return the covariates as the first layer of one of this package's hazard nets sees them."""
-    encode = plain(net).features
-    return encode(inputs[0]) if isinstance(encode, nn.Module) else inputs[0]
 
 
 def takes_time(net: nn.Module, n_inputs: int) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -17,8 +18,10 @@ from pycox_dha._curves.scope import Scope
 from pycox_dha._data.outcome import Outcome
 from pycox_dha._maths.time_scale import TimeScale
 from pycox_dha._maths.weights import Gamma
+from pycox_dha._neural import interpolation
 from pycox_dha._neural.calibration import Calibration
 from pycox_dha._neural.hazard_module import HazardModule, Head, Stretches, takes_time
+from pycox_dha._neural.interpolation import Interpolation
 from pycox_dha._neural.net_files import build_for
 from pycox_dha._torch.inputs import (
     Inputs,
@@ -27,6 +30,7 @@ from pycox_dha._torch.inputs import (
     known_rows,
     map_tensors,
     split_outputs,
+    take_rows,
 )
 from pycox_dha._torch.modes import evaluating, full_precision, plain
 from pycox_dha._training.batches import Batch, MemoryBatches
@@ -38,6 +42,7 @@ from pycox_dha.nets import SplitNet
 
 _SLICE = 0.4  # the most of the net's time, which spans about 4, that one slice of an interval takes
 _NODE = 0.35  # and that one quadrature node stands for, between jumps
+_PROBED_ROWS = 256  # on which an interpolation must agree with the net
 
 
 class HazardLabels(NamedTuple):
@@ -80,7 +85,7 @@ class HazardObjective(Objective):
         self.n_slices = 0
         self._module: HazardModule | None = None
         self._scale: TimeScale | None = None
-        self._constants: dict[Any, list[Tensor]] = {}
+        self._constants: dict[Any, Any] = {}
 
     @property
     def module(self) -> HazardModule:
@@ -97,6 +102,10 @@ class HazardObjective(Objective):
         self.fitted_spec()
         assert self._scale is not None
         return self._scale
+
+    @property
+    def least_patience(self) -> int:
+        return super().least_patience // (2 if isinstance(plain(self.net), SplitNet) else 1)
 
     def adapt(self, inputs: Inputs, outcome: Outcome) -> None:
         super().adapt(inputs, outcome)
@@ -115,13 +124,10 @@ class HazardObjective(Objective):
 
         Stored `weights` say whether there were stretches, and size them.
         """
-        self.stretches, self.criterion.pieces, net = None, None, plain(self.net)
+        self.stretches, self.criterion.pieces = None, None
+        first = self.module.subject_weights
         if weights is not None:
             first = weights.get("stretches.hidden.weight")
-        elif self.head is not None:
-            first = self.head.proportional.weight
-        else:
-            first = net.first.weight if isinstance(net, SplitNet) else None
         if first is None or not (scale := self.scale).jumps.size:
             return
         build = partial(Stretches, first.shape[-1], scale.net_jumps, self.n_causes)
@@ -150,7 +156,9 @@ class HazardObjective(Objective):
 
     def clock(self, labels: HazardLabels) -> Tensor:
         """Return where on the clock the loss reads the net, and last where `_pins` does."""
-        self.criterion.training, widths = self.net.training, self._widths(labels)
+        if self.criterion.training != self.net.training:
+            self.criterion.train(self.net.training)
+        widths = self._widths(labels)
         clock = self.criterion.times(labels.stop, labels.start, widths, n_slices=self.n_slices or 1)
         return F.pad(clock, (0, 1), value=self.scale.median) if self._pins else clock
 
@@ -201,6 +209,7 @@ class HazardObjective(Objective):
         """Match expected to observed events over time, as a Cox model's baseline does."""
         parts: list[list[Tensor]] = []
         inputs: Inputs = ()
+        probes: list[Inputs] = []
         slices = self.n_slices = max(ranks.gather(self.n_slices))
         with torch.no_grad(), evaluating(self.module), full_precision(self.device):
             for data in map(self.encode, thinned(rows)):
@@ -208,13 +217,27 @@ class HazardObjective(Objective):
                     values, clock, _ = self.output(self.module, batch)
                     parts.append([torch.stack(batch.labels, 1).cpu(), values.cpu(), clock.cpu()])
                 inputs = data.inputs
+                if len(probes) < 16 and sum(map(count_rows, probes)) < _PROBED_ROWS // 2:
+                    step = math.ceil(data.size / _PROBED_ROWS)
+                    probes.append(take_rows(inputs, slice(None, None, step)))
         if ranks.any(self.n_slices != slices):  # these rows have wider intervals than any before
             return self.calibrate(rows, ranks, held, final)
         everyone = [part for each in ranks.gather(parts) for part in each]
         table, values, clock = map(torch.cat, zip(*everyone, strict=True))
         labels, output = HazardLabels(*table.T), Output(values, clock)
         n_events = int(labels.events.count_nonzero())
-        return self._calibrate_to(inputs, output, labels, n_events, held, ranks, final)
+        self._calibrate_to(inputs, output, labels, n_events, held, ranks, final)
+        # A user's own hazard net may jump in time, and for rows too rare to be probed.
+        if self.calibration is not None and self.module.subject_weights is not None:
+            self.calibration = replace(self.calibration, n_points=self._n_points(probes, ranks))
+
+    @torch.no_grad()
+    def _n_points(self, probes: list[Inputs], ranks: Ranks) -> int:
+        """Return from how few times the net's output can be interpolated for all these rows."""
+        grid, module = self._grid()[0], self.module
+        with evaluating(module), full_precision(self.device):
+            mine = [interpolation.errors(partial(module.smooth, x), grid) for x in probes]
+        return interpolation.fewest_points(np.max([*chain(*ranks.gather(mine))], axis=0))
 
     def _calibrate_to(
         self,
@@ -226,7 +249,7 @@ class HazardObjective(Objective):
         ranks: Ranks,
         final: bool = True,
     ) -> None:
-        """Calibrate to an `output` on the CPU, at every level of risk if the net is reweighted."""
+        """Calibrate to an `output` on the CPU, and by risk too if the net is reweighted."""
         (values, clock, _), is_event = output, (labels.events > 0) & (labels.weights > 0)
         log_risk = self._log_risk(values[is_event], clock[is_event])[:, 0]
         risks = as_float64(log_risk), as_float64(labels.weights[is_event])
@@ -252,17 +275,17 @@ class HazardObjective(Objective):
             ]
             fitted = fitted.linked(loss, values, time, np.unique(knots))
         else:
-            fitted = fitted.levelled(loss, values, time)
+            fitted = fitted.matched(loss, values, time)
         share = self.held_out_share(held, ranks, loss_of, wide := is_wide(inputs, n_events))
         if wide and not labels.start.any():
             fitted = self._through_cohort(fitted.scaled(share), unseen(inputs, held), ranks)
         elif share < 1:
-            fitted = fitted.scaled(share).levelled(loss, values, time)
+            fitted = fitted.scaled(share).matched(loss, values, time)
         self.calibration = fitted
 
     @torch.no_grad()
     def _through_cohort(self, fitted: Calibration, rows: list[Inputs], ranks: Ranks) -> Calibration:
-        """Set the level by the covariates of unseen `rows`, and the whole cohort's outcomes."""
+        """Set the intercept by the covariates of unseen `rows`, and the whole cohort's outcomes."""
         nodes = torch.from_numpy(self.scale.nodes).to(float_dtype(self.net))
         time = self.net_time(nodes[None])
         with evaluating(self.module):
@@ -280,13 +303,14 @@ class HazardObjective(Objective):
         scale = self.scale
 
         def chunks(row_size: int) -> Iterator[tuple[slice, Any]]:
-            size = max(1, min(512, 2**22 // row_size)) if batch_size is None else batch_size
-            done, nodes = 0, torch.from_numpy(scale.nodes[None])
+            done, grid = 0, self._grid()
+            most = 4096 if grid[1] and self.head is None else 512
+            size = max(1, min(most, 2**22 // row_size)) if batch_size is None else batch_size
             with evaluating(self.module, enabled=eval_):
                 for inputs in self.chunks(input, size):
                     rows = slice(done, done := done + count_rows(inputs))
                     if n_draws is None:
-                        yield rows, HazardCurves(scale, self.rates(inputs, nodes))
+                        yield rows, HazardCurves(scale, self._rates(inputs, *grid))
                     else:
                         yield rows, _SampledCurves(self, inputs, n_draws)
 
@@ -295,13 +319,23 @@ class HazardObjective(Objective):
         source = Source(chunks, known_rows(input), lambda: scale.index, self.n_causes)
         return self.scope.applied(source)
 
-    @torch.no_grad()
     def rates(self, inputs: Inputs, clock: Tensor) -> np.ndarray:
         """Return the calibrated hazards per unit of the clock, shape (M, n, n_causes)."""
-        device = self.device
-        time = self.net_time(clock.to(float_dtype(self.net)).to(device))
-        with full_precision(device):
-            values = self.module(inputs, time)[0]
+        return self._rates(inputs, self.net_time(clock.to(float_dtype(self.net)).to(self.device)))
+
+    def _grid(self) -> tuple[Tensor, Interpolation | None]:
+        """Return the net's time at the nodes, shape (1, M), and any shortcut to its output."""
+        n_points = 0 if self.calibration is None else self.calibration.n_points
+        device, dtype = self.device, float_dtype(self.net)
+        if (key := (device, dtype, n_points)) not in self._constants:
+            time = self.net_time(torch.from_numpy(self.scale.nodes[None]).to(dtype).to(device))
+            self._constants[key] = time, Interpolation.onto(time, n_points) if n_points else None
+        return self._constants[key]
+
+    @torch.no_grad()
+    def _rates(self, inputs: Inputs, time: Tensor, way: Interpolation | None = None) -> np.ndarray:
+        with full_precision(time.device):
+            values = self.module(inputs, time, way)[0]
             phi = values if self.calibration is None else self.calibration(values, time)
         phi = phi + self._offsets(phi)
         return as_float64(F.softplus(phi).add_(1e-30).transpose(0, 1))

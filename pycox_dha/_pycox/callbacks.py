@@ -51,7 +51,8 @@ class Session(Task):
     ) -> None:
         self.model, self.objective, self.feed, self.ranks = model, objective, feed, ranks
         self.callbacks, self._score = callbacks, score
-        self.best = BestWeights(objective.module, feed.steps) if stop_when_stalled else None
+        best = BestWeights(objective.module, feed.steps, objective.least_patience)
+        self.best = best if stop_when_stalled else None
         self.running, self.validating, self.loss = RunningLoss(objective), False, 0.0
         # Checkpoints that a callback would delete at the end need never reach the disk.
         self.checkpoints: dict[Any, Any] = {

@@ -20,6 +20,7 @@ from pycox_dha._maths.risk_sets import RiskSets
 from pycox_dha._maths.weights import Gamma, HarmonicWeights
 from pycox_dha._neural.cox_objective import CoxObjective
 from pycox_dha._pycox import pycox
+from pycox_dha._pycox.arguments import with_shared_arguments
 from pycox_dha._pycox.callbacks import PrivateMethods
 from pycox_dha._pycox.model import Device, NeuralModel
 from pycox_dha._pycox.predictions import Values, curve_frame
@@ -28,11 +29,11 @@ from pycox_dha._training.ranks import Ranks
 from pycox_dha.losses import HarmonicCoxPHLoss
 
 
+@with_shared_arguments
 class HarmonicCoxPH(PrivateMethods, NeuralModel, pycox.models.CoxPH):
     """pycox's `CoxPH`, trained to attend to low-risk rows as much as to high-risk ones.
 
-    `fit` also computes the baseline, and keeps none of the training rows. Arguments that are not
-    described are pycox's, or those of `predict_cumulative_hazard`.
+    `fit` also computes the baseline, and keeps none of the training rows.
 
     Parameters
     ----------
@@ -89,10 +90,7 @@ class HarmonicCoxPH(PrivateMethods, NeuralModel, pycox.models.CoxPH):
         eval_: bool = True,
         num_workers: int = 0,
     ) -> pd.Series:
-        """Return the baseline that `fit` computed, or compute one from `input` and `target`.
-
-        Every row is used, whatever `sample` says: the estimate is cheap.
-        """
+        """Return the baseline that `fit` computed, or compute one from `input` and `target`."""
         objective = self._objective if set_hazards else copy.copy(self._objective)
         if input is not None:
             objective.spec = objective.spec or InputSpec.of(input, self.net)
@@ -194,7 +192,15 @@ class HarmonicCoxPH(PrivateMethods, NeuralModel, pycox.models.CoxPH):
         eval_: bool = True,
         num_workers: int = 0,
     ) -> pd.Series:
-        """Return each event's term of the unweighted partial log-likelihood, by row position."""
+        """Return each event's term of the unweighted partial log-likelihood, by row position.
+
+        Parameters
+        ----------
+        g_preds
+            The rows' log risks, if they are at hand already.
+        eps
+            Accepted so that a pycox script runs, and unused.
+        """
         given = self._objective.scores(input, batch_size, eval_) if g_preds is None else g_preds
         scores = as_numbers(given, "g_preds").ravel()
         outcome = as_outcome(target, n_rows=len(scores))

@@ -16,6 +16,7 @@ from pycox_dha._data.outcome import as_outcome
 from pycox_dha._maths.time_scale import KINDS
 from pycox_dha._maths.weights import Gamma, HarmonicWeights
 from pycox_dha._neural.hazard_objective import HazardObjective
+from pycox_dha._pycox.arguments import with_shared_arguments
 from pycox_dha._pycox.callbacks import PrivateMethods
 from pycox_dha._pycox.leftovers import NO_LABEL_TRANSFORM, check_not_binned, refusal
 from pycox_dha._pycox.model import Device, NeuralModel
@@ -25,10 +26,9 @@ from pycox_dha._torch.modes import seeded
 from pycox_dha.losses import DHALoss
 
 
+@with_shared_arguments
 class DHA(PrivateMethods, NeuralModel):
     """A net that gives the hazard at any time, trained on the full likelihood.
-
-    `predict_cumulative_hazard` describes the arguments that the predictions share.
 
     Parameters
     ----------
@@ -38,11 +38,12 @@ class DHA(PrivateMethods, NeuralModel):
     optimizer
         A torchtuples or torch optimiser. It also trains the added layers. The default is AdamW.
     device
-        As in torchtuples.
+        Where the net runs, such as "cpu". The default is the GPU if there is one.
     n_causes
         The number of competing causes. Events are coded from 0 (censored) to `n_causes`.
     gamma, eps
-        Harmonic-mean reweighting. ``gamma=1`` is none, 10 is the paper's, and ``"auto"`` is as
+        The strength of harmonic-mean reweighting, and the term that bounds its weights.
+        ``gamma=1`` is none, 10 is the paper's, and ``"auto"`` is as
         much of that as the events support.
     n_time_samples
         Times drawn for each row in each step.
@@ -61,12 +62,19 @@ class DHA(PrivateMethods, NeuralModel):
     loss
         Adds a loss of your own. As in pycox it is called as ``loss(*outputs, *target)``, but with
         the survival loss in place of the net's first output. Metrics are then called alike.
+    labtrans, duration_index
+        Must be None. DHA takes raw durations, and refuses these with a message that says so.
 
     Examples
     --------
-    >>> model = DHA(TwoTowerNet(x.shape[1]))
-    >>> log = model.fit(x, (durations, events))
-    >>> model.predict_surv_df(x_new, times=[365])
+    >>> from sksurv.datasets import load_whas500
+    >>> from pycox_dha.nets import TwoTowerNet
+    >>> X, y = load_whas500()
+    >>> x = X.to_numpy("float32")
+    >>> model = DHA(TwoTowerNet(x.shape[1]), random_state=0)
+    >>> log = model.fit(x, (y["lenfol"], y["fstat"]), verbose=False)
+    >>> model.predict_surv_df(x[:5], times=[365, 730]).shape
+    (2, 5)
     """
 
     _KIND = "DHA"
@@ -150,7 +158,14 @@ class DHA(PrivateMethods, NeuralModel):
         eval_: bool = True,
         num_workers: int = 0,
     ) -> pd.DataFrame:
-        """Return survival as a time x subject DataFrame. See `predict_surv`."""
+        """Return survival as a time x subject DataFrame.
+
+        Parameters
+        ----------
+        n_time_samples
+            Makes each value the paper's Monte Carlo estimate from this many draws, which is noisy
+            and may rise with time.
+        """
         query = self._query(input, conditional_after, entry, groups, batch_size, eval_)
         ask = partial(self._survival, query, input, n_draws=n_time_samples, size=batch_size)
         return curve_frame(query, ask, input, times, max_duration)
@@ -174,8 +189,11 @@ class DHA(PrivateMethods, NeuralModel):
     ) -> Values:
         """Return the probability of no event of any cause, shape (subjects, times).
 
-        With `n_time_samples`, each value is the paper's Monte Carlo estimate from that many
-        draws, which is noisy and may rise with time. The keywords after it are pycox's.
+        Parameters
+        ----------
+        n_time_samples
+            Makes each value the paper's Monte Carlo estimate from this many draws, which is noisy
+            and may rise with time.
         """
         query = self._query(input, conditional_after, entry, groups, batch_size, eval_)
         times = query.times(times, max_duration)
@@ -249,7 +267,10 @@ class DHA(PrivateMethods, NeuralModel):
     ) -> Values:
         """Return the expected number of recurrent events, shape (causes, times, subjects).
 
-        `terminal` lists the causes, such as death, after which nothing more can happen.
+        Parameters
+        ----------
+        terminal
+            The causes, such as death, after which nothing more can happen.
         """
         query = self._query(input, conditional_after, entry, groups, batch_size)
         return self._like(input, query.expected_events(times, terminal).transpose(1, 2, 0), numpy)
@@ -273,10 +294,22 @@ class DHA(PrivateMethods, NeuralModel):
         return Query(self._objective.source(input, batch_size)).log_likelihood(outcome)
 
     def compute_baseline_hazards(self, *args: object, **kwargs: object) -> None:
-        """Do nothing: DHA has no baseline to compute, so a line kept from Cox-Time is harmless."""
+        """Do nothing: DHA has no baseline to compute, so a line kept from Cox-Time is harmless.
+
+        Parameters
+        ----------
+        *args, **kwargs
+            Unused.
+        """
 
     def interpolate(self, sub: int = 10, scheme: str = "", duration_index: None = None) -> Self:
-        """Return this model, whose curves are continuous already."""
+        """Return this model, whose curves are continuous already.
+
+        Parameters
+        ----------
+        sub, scheme, duration_index
+            Accepted so that a pycox script runs, and unused.
+        """
         return self
 
     label_transform = refusal(NO_LABEL_TRANSFORM)

@@ -17,7 +17,13 @@ def refusal(message: str) -> Any:
     """Return a method that stands in for one of pycox's, and says what to do in its place."""
 
     def refuse(*args: object, **kwargs: object) -> NoReturn:
-        """Raise a `TypeError` that says what to use in place of this method of pycox's."""
+        """Raise a `TypeError` that says what to use in place of this method of pycox's.
+
+        Parameters
+        ----------
+        *args, **kwargs
+            Unused.
+        """
         raise TypeError(message)
 
     return staticmethod(refuse)

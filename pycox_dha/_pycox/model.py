@@ -19,6 +19,7 @@ from pycox_dha._maths.weights import Gamma
 from pycox_dha._neural import net_files
 from pycox_dha._neural.net_files import File
 from pycox_dha._pycox import optimizers, pycox
+from pycox_dha._pycox.arguments import with_shared_arguments
 from pycox_dha._pycox.batches import as_batch, as_data, loader, metric_arguments
 from pycox_dha._pycox.callbacks import Callbacks, Session, named_metrics, start_log
 from pycox_dha._pycox.predictions import Predictions
@@ -35,6 +36,7 @@ Hooks = Sequence[tt.cb.Callback] | Mapping[str, tt.cb.Callback] | None
 Metrics = Mapping[str, Callable[..., Tensor]] | Sequence[Callable[..., Tensor]] | None
 
 
+@with_shared_arguments
 class NeuralModel(Predictions, pycox.models.base.SurvBase):
     """Trains, scores and stores an objective, in pycox's terms."""
 
@@ -116,7 +118,13 @@ class NeuralModel(Predictions, pycox.models.base.SurvBase):
         return self._objective.device
 
     def set_device(self, device: Device) -> None:
-        """Move the model to a device. None is the GPU if there is one."""
+        """Move the model to a device.
+
+        Parameters
+        ----------
+        device
+            Such as "cpu" or "cuda". None is the GPU if there is one.
+        """
         self._objective.move(default_device() if device is None else torch.device(device))
         if self.optimizer.optimizer.state:
             self.optimizer.load_state_dict(self.optimizer.state_dict())  # which moves it too
@@ -156,10 +164,8 @@ class NeuralModel(Predictions, pycox.models.base.SurvBase):
         epochs
             With validation rows, the most epochs to run, and otherwise the exact number. If it
             and `val_data` are both None, an eighth of the subjects are held out to stop on.
-        callbacks, verbose, shuffle, metrics, val_batch_size
-            As in torchtuples. A metric is called as ``metric(output, durations, events)``.
-        num_workers
-            Unused: batches are cut on the model's device.
+        val_batch_size
+            How many validation rows the net sees at once.
         val_data
             ``(input, target)`` or a DataLoader. Unless a callback is an `EarlyStopping`, training
             ends when the loss on these rows stalls, and the best weights are kept.
@@ -167,8 +173,6 @@ class NeuralModel(Predictions, pycox.models.base.SurvBase):
             The subject of each row. No subject is split between training and validation.
         frequency : shape (n,), optional
             How many identical people each row stands for. Weights never mean that.
-        early_stopping
-            False leaves stopping, and the choice of weights, to `epochs` and your callbacks.
         """
         if target is None:
             input, target = as_pair(input, "Without `target`, `input`", " Or use `fit_dataloader`.")
@@ -204,7 +208,12 @@ class NeuralModel(Predictions, pycox.models.base.SurvBase):
         """Train on a stream of ``(input, target)`` batches, in memory that does not grow with it.
 
         The stream is read once before training, to check it and to learn its time scale. It needs
-        `epochs`, or a `val_dataloader` to stop on. The other arguments are as in `fit`.
+        `epochs`, or a `val_dataloader` to stop on.
+
+        Parameters
+        ----------
+        val_dataloader
+            A stream of validation batches.
         """
         hooks, ranks = Callbacks(callbacks), Ranks(self.distributed, self.device)
         if val_dataloader is None and (epochs is None or hooks.need_validation):
@@ -315,7 +324,14 @@ class NeuralModel(Predictions, pycox.models.base.SurvBase):
         """Do what `fit` does before it trains: learn the clock and the scales, and add any layers.
 
         Then train `module` on ``compute_metrics(batch)["loss"]`` in a loop of your own, and end
-        with `calibrate`. Without `target`, `input` is a stream of ``(input, target)`` batches.
+        with `calibrate`.
+
+        Parameters
+        ----------
+        input, target
+            As in `fit`. Without `target`, `input` is a stream of ``(input, target)`` batches.
+        groups
+            The subject of each row, shape (n,).
         """
         with self._fitting(ranks := Ranks(self.distributed, self.device)):
             if target is None:
@@ -335,7 +351,15 @@ class NeuralModel(Predictions, pycox.models.base.SurvBase):
         groups: ArrayLike | None = None,
         frequency: ArrayLike | None = None,
     ) -> Self:
-        """Do what `fit` does after it trains: match predicted to observed events on these rows."""
+        """Do what `fit` does after it trains: match predicted to observed events on these rows.
+
+        Parameters
+        ----------
+        input, target
+            As in `fit`. Without `target`, `input` is a stream of ``(input, target)`` batches.
+        groups
+            The subject of each row, shape (n,).
+        """
         objective, ranks = self._objective, Ranks(self.distributed, self.device)
         with self._fitting(ranks), torch.no_grad():
             if target is None:
@@ -351,7 +375,15 @@ class NeuralModel(Predictions, pycox.models.base.SurvBase):
     def make_dataloader(
         data: Any, batch_size: int, shuffle: bool, num_workers: int = 0, **kwargs: Any
     ) -> DataLoader:
-        """Batch arrays, and a `Target` or table among them. `kwargs` go to torchtuples."""
+        """Batch arrays, and a `Target` or table among them.
+
+        Parameters
+        ----------
+        data
+            ``(input, target)``, or any nested tuple of arrays.
+        num_workers, **kwargs
+            Passed to torchtuples' `make_dataloader`.
+        """
         return loader(data, batch_size, shuffle, num_workers, **kwargs)
 
     def compute_metrics(
@@ -362,6 +394,11 @@ class NeuralModel(Predictions, pycox.models.base.SurvBase):
         Training minimises what this returns, so a subclass can add to it. The `target` that it is
         then given unpacks as ``(durations, events)``, and holds the rest of the outcome too: pass
         it on whole.
+
+        Parameters
+        ----------
+        data
+            One batch, as ``(input, target)``.
         """
         objective, session = self._objective, self._session
         batch = as_batch(data, objective)
@@ -431,25 +468,49 @@ class NeuralModel(Predictions, pycox.models.base.SurvBase):
     # Files
 
     def save_model_weights(self, path: File, **kwargs: Any) -> None:
-        """Save the weights and all else that predictions need. `kwargs` go to `torch.save`."""
+        """Save the weights and all else that predictions need.
+
+        Parameters
+        ----------
+        **kwargs
+            Passed to `torch.save`.
+        """
         if self._session is not None and path in self._session.checkpoints:
             self._session.checkpoints[path] = copy_weights(self.module)
         else:
             net_files.write(path, self._KIND, self._state(), **kwargs)
 
     def load_model_weights(self, path: File, **kwargs: Any) -> None:
-        """Load a file of `save_model_weights`. `kwargs` go to `torch.load`."""
+        """Load a file of `save_model_weights`.
+
+        Parameters
+        ----------
+        **kwargs
+            Passed to `torch.load`.
+        """
         if self._session is None or path not in self._session.checkpoints:
             self._load(net_files.read(path, self._KIND, **kwargs), path)
         elif self._session.checkpoints[path] is not None:
             self.module.load_state_dict(self._session.checkpoints[path])
 
     def save_net(self, path: File, **kwargs: Any) -> None:
-        """Save the net itself too, so that `load_net` needs no net of the same shape."""
+        """Save the net itself too, so that `load_net` needs no net of the same shape.
+
+        Parameters
+        ----------
+        **kwargs
+            Passed to `torch.save`.
+        """
         net_files.write(path, self._KIND, self._state() | {"net": plain(self.net)}, **kwargs)
 
     def load_net(self, path: File, **kwargs: Any) -> nn.Module:
-        """Load a file of `save_net`, and train its net from now on."""
+        """Load a file of `save_net`, and train its net from now on.
+
+        Parameters
+        ----------
+        **kwargs
+            Passed to `torch.load`.
+        """
         state = net_files.read(path, self._KIND, **kwargs)
         if not isinstance(state.get("net"), nn.Module):
             raise ValueError(f"{path} was not written by {type(self).__name__}.save_net.")

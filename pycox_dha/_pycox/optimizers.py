@@ -12,8 +12,10 @@ from torch import nn
 from torchtuples.callbacks import LRFinder
 from torchtuples.optim import OptimWrap
 
+from pycox_dha._torch.modes import plain
 from pycox_dha._training.objective import Objective
 from pycox_dha._training.weights import copy_weights
+from pycox_dha.nets import SplitNet
 
 
 def build(optimizer: Any, net: nn.Module) -> OptimWrap:
@@ -22,7 +24,11 @@ def build(optimizer: Any, net: nn.Module) -> OptimWrap:
         raise TypeError("The second argument is the optimizer. This model has its own loss.")
     groups = [{"params": list(net.parameters())}]
     if optimizer is None:
-        optimizer = torch.optim.AdamW(groups, lr=7e-3, weight_decay=0.05, fused=True)
+        # Our own nets scale their inputs, and can take longer steps with a shorter memory.
+        lr, betas = (
+            (0.011, (0.7, 0.95)) if isinstance(plain(net), SplitNet) else (0.007, (0.9, 0.999))
+        )
+        optimizer = torch.optim.AdamW(groups, lr, betas, weight_decay=0.05, fused=True)
     elif callable(optimizer):
         optimizer = optimizer(params=groups)
     return optimizer if isinstance(optimizer, OptimWrap) else OptimWrap(optimizer)

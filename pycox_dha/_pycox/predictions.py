@@ -11,11 +11,13 @@ from torch import Tensor
 
 from pycox_dha._curves.query import Query
 from pycox_dha._curves.scope import Scope
+from pycox_dha._pycox.arguments import with_shared_arguments
 from pycox_dha._torch.inputs import leaves, row_labels, wants_numpy
 
 Values = np.ndarray | Tensor
 
 
+@with_shared_arguments
 class Predictions:
     """Puts a `Query` to an objective, and returns the answer in the type of the input."""
 
@@ -32,24 +34,7 @@ class Predictions:
         batch_size: int | None = None,
         numpy: bool | None = None,
     ) -> Values:
-        """Return the cumulative hazard of any cause, shape (subjects, times).
-
-        Parameters
-        ----------
-        input
-            As in `fit`, or a DataLoader of inputs that does not shuffle.
-        times
-            In any order. The default is the model's own.
-        conditional_after : scalar or shape (n,)
-            The time already survived. As in lifelines, `times` then count from there.
-        entry, groups : shape (n,)
-            Make the rows covariate paths: a row holds from its `entry` until its subject's next
-            row. There is one curve for each subject in `groups`, in order of first appearance.
-        batch_size
-            Rows evaluated at once.
-        numpy
-            Whether to return an array. By default the result is a tensor if the input is.
-        """
+        """Return the cumulative hazard of any cause, shape (subjects, times)."""
         query = self._query(input, conditional_after, entry, groups, batch_size)
         return self._like(input, query.cumulative_hazard(times), numpy)
 
@@ -86,6 +71,13 @@ class Predictions:
         """Return when the risk reaches `q`, by default the median, or `inf` if not in follow-up.
 
         The shape is (subjects,) for one `q`, and otherwise (subjects, len(q)).
+
+        Parameters
+        ----------
+        q
+            One risk or several, each between 0 and 1.
+        entry, groups
+            Must be None: this is not available along a covariate path.
         """
         query = self._query(input, conditional_after, entry, groups, batch_size)
         return self._like(input, query.quantile(q), numpy)
@@ -107,9 +99,16 @@ class Predictions:
     ) -> Values:
         """Return the mean event-free time up to one `horizon`, or each row's, shape (subjects,).
 
-        The default is the end of follow-up. With `conditional_after` there is no default. With a
-        `cause`, only its events count, so the rest of the horizon is the time lost to that cause.
-        `discount` is a continuous rate per unit of time: a moment t ahead counts exp(-discount t).
+        Parameters
+        ----------
+        horizon
+            How far to count, by default to the end of follow-up. `conditional_after` needs one.
+        cause
+            Counts only this cause's events, so the rest of the horizon is the time lost to it.
+        discount
+            A continuous rate per unit of time: a moment t ahead counts ``exp(-discount * t)``.
+        entry, groups
+            Must be None: this is not available along a covariate path.
         """
         query = self._query(input, conditional_after, entry, groups, batch_size)
         return self._like(input, query.restricted_mean(horizon, cause, discount), numpy)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -50,14 +51,14 @@ class Features(Resizable):
 
     def adapt(self, x: Any) -> None:
         """Learn the scales and quantiles from rows of shape (n, in_features)."""
-        x, self.center, self.scale = self._sample_and_scales(torch.as_tensor(x))
-        z = (x - self.center) * self.scale
+        ordered, self.center, self.scale = self._sample_and_scales(torch.as_tensor(x))
+        z = (ordered - self.center) * self.scale
         ranks = torch.linspace(0, len(z) - 1, self.n_quantiles + 1).long()
-        edges = z.T.sort().values[:, ranks]
+        edges = z[ranks].T
         rises = edges.diff(dim=1) > 1e-4
         column, piece = torch.nonzero(rises & (rises.sum(dim=1, keepdim=True) > 1), as_tuple=True)
         low, high = edges[column, piece], edges[column, piece + 1]
-        mean = ((z[:, column] - low) / (high - low)).clamp(0, 1).mean(dim=0)
+        mean = z.index_select(1, column).sub_(low).div_(high - low).clamp_(0, 1).mean(dim=0)
         self.column = column
         self.ramp = torch.stack([1 / (high - low), -low / (high - low) - mean, -mean, 1 - mean])
 
@@ -70,22 +71,19 @@ class Features(Resizable):
         self.center, self.scale = center.where(stale, self.center), scale.where(stale, self.scale)
 
     def _sample_and_scales(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return some rows, and each column's mean and inverse deviation without its far tails."""
+        """Return each column's sorted sample, and its mean and inverse deviation, less tails."""
         self._check(x)
         if len(x) > 20_000:
             rows = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:20_000]
             x = torch.cat([x[rows], torch.stack(x.aminmax(dim=0))])  # a rare value still counts
-        x = x.to(self.center)
-        ordered, tail = x.T.sort().values, -(-len(x) // 100) * (len(x) > 10)
-        low, high = ordered[:, tail], ordered[:, -1 - tail]
+        # NumPy sorts several times as fast as torch.
+        x = torch.from_numpy(np.sort(x.detach().cpu().numpy(), axis=0)).to(self.center)
+        tail = -(-len(x) // 100) * (len(x) > 10)
+        low, high = x[tail], x[-1 - tail]
         trimmed = torch.where(high > low, x.clamp(low, high), x)
         center = trimmed.mean(dim=0)
         inverse = (trimmed - center).square().mean(dim=0).rsqrt()
-        return (
-            x,
-            center,
-            torch.where(ordered[:, -1] > ordered[:, 0], inverse, 0).nan_to_num(posinf=0),
-        )
+        return x, center, torch.where(x[-1] > x[0], inverse, 0).nan_to_num(posinf=0)
 
     def forward(self, x: Tensor) -> Tensor:
         self._check(x)

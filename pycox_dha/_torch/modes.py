@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -53,7 +54,7 @@ def training(seed: int | None, device: torch.device) -> Iterator[None]:
         yield
 
 
-def plain(net: nn.Module) -> nn.Module:
+def plain(net: nn.Module) -> Any:
     """Return the net inside `torch.compile`'s wrapper, or else `net` itself."""
     return getattr(net, "_orig_mod", net)
 

@@ -35,6 +35,7 @@ from pycox_dha._training.batches import Batch
 from pycox_dha._training.ranks import Ranks
 from pycox_dha._training.reweighting import RunningStrength
 from pycox_dha._training.trainer import Means
+from pycox_dha._training.weights import PATIENCE_STEPS
 
 _CHECKED_ROWS = 2**15  # of the validation rows, in judging whether the net overfits
 
@@ -82,6 +83,11 @@ class Objective:
     def module(self) -> nn.Module:
         """Everything that is trained."""
         return self.net
+
+    @property
+    def least_patience(self) -> int:
+        """The fewest steps to wait for a gain. An unknown net may start on a long plateau."""
+        return PATIENCE_STEPS
 
     def adapt(self, inputs: Inputs, outcome: Outcome) -> None:
         """Learn what must be known before training, from some inputs and the whole outcome."""
@@ -314,7 +320,7 @@ class RunningLoss:
 def is_wide(inputs: Inputs, n_events: int) -> bool:
     """Return whether a net is sure to memorise this table: it has a column for every two events.
 
-    Its outputs on the training rows then say too much of their outcomes to set a level by.
+    Its outputs on the training rows then say too much of their outcomes to set an intercept by.
     """
     return is_matrix(inputs) and inputs[0].shape[1] >= max(n_events / 2, 30)
 

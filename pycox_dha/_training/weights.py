@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-_PATIENCE_STEPS = 100  # training stops after this long without a gain, but within 2 to 30 epochs
+PATIENCE_STEPS = 100
 _GAIN = 0.3  # of log-likelihood over all validation rows: less than this is no gain
 _LEAST_GAIN = 1e-4  # a row
 
@@ -51,22 +51,31 @@ class WeightAverage:
 
 
 class BestWeights:
-    """Keeps the weights with the least validation loss, and tells when that loss has stalled."""
+    """Keeps the weights with the least validation loss, and tells when that loss has stalled.
 
-    def __init__(self, module: nn.Module, steps_per_epoch: int) -> None:
+    It has stalled once it has gone without a gain for half as long as its last gain took to reach,
+    but for at least `least_patience` and at most 100, and within 2 to 30 epochs.
+    """
+
+    def __init__(self, module: nn.Module, steps_per_epoch: int, least_patience: int) -> None:
         self._module, self._weights = module, dict[str, Tensor]()
-        self._patience = min(max(math.ceil(_PATIENCE_STEPS / steps_per_epoch), 2), 30)
+        self._least, self._most = (
+            min(max(math.ceil(steps / steps_per_epoch), 2), 30)
+            for steps in (least_patience, PATIENCE_STEPS)
+        )
         self._best = self._last_gain = math.inf
-        self._waited = 0
+        self._epoch = self._gained_at = 0
 
     def stalled(self, loss: float, n_rows: int) -> bool:
         """Take in an epoch's mean `loss` over `n_rows`, and return whether to stop."""
         if loss < self._best:
             self._best, self._weights = loss, copy_weights(self._module)
-        self._waited += 1
+        self._epoch += 1
         if loss < self._last_gain - max(_GAIN / n_rows, _LEAST_GAIN):
-            self._last_gain, self._waited = loss, 0
-        return self._waited >= self._patience
+            self._last_gain, self._gained_at = loss, self._epoch
+        return self._epoch - self._gained_at >= min(
+            max(self._gained_at / 2, self._least), self._most
+        )
 
     def restore(self) -> None:
         """Put the best weights back."""
