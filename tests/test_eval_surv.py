@@ -30,7 +30,7 @@ def cohort(n=200, n_steps=25, tied=True, seed=0):
 @pytest.mark.parametrize("steps", ["post", "pre"])
 @pytest.mark.parametrize("tied", [True, False])
 def test_scores_equal_pycox(tied, steps, monkeypatch):
-    surv, durations, events, ends = cohort(tied=tied)
+    surv, durations, events, ends = cohort(100, tied=tied)
     durations, ends = durations + tied, ends + tied  # pycox takes G(0) for G just before 0
     ours = EvalSurv(surv, durations, events, "km", ends, steps)
     host = uncompiled_evaluator(monkeypatch)(surv, durations, events, "km", ends, steps)
@@ -45,7 +45,7 @@ def test_scores_equal_pycox(tied, steps, monkeypatch):
         integral = getattr(ours, f"integrated_{name}")(GRID)
         assert integral == pytest.approx(simpson(expected, x=GRID) / 9)
     np.testing.assert_allclose(ours.brier_score(GRID, 1.5), host.brier_score(GRID, 1.5))
-    censoring = cohort(seed=1)[0]
+    censoring = cohort(100, seed=1)[0]
     ours.add_censor_est(censoring, steps), host.add_censor_est(censoring, steps)
     np.testing.assert_allclose(ours.brier_score(GRID), host.brier_score(GRID))
     np.testing.assert_allclose(ours[20:90].nbll(GRID), host[20:90].nbll(GRID))

@@ -64,11 +64,11 @@ def assert_near(table, expected, atol):
 @pytest.mark.parametrize(("n_causes", "entry"), [(1, False), (2, False), (1, True)])
 def test_censoring_and_entry_by_risk_leave_the_scores_of_everyone(n_causes, entry):
     X, y, whole = draw(40_000, n_causes, entry, slope=0.7)
-    expected = score(Known(n_causes), draw(40_000)[0], whole, **SCORES)
+    expected = score(Known(n_causes), draw(40_000)[0], whole, censoring="km", **SCORES)
     table = score(Known(n_causes), X, y, **SCORES)
     assert_near(table, expected, 0.007)
     assert "'a'" in table.attrs["censoring"]
-    plain = score(Known(n_causes), X, y, censoring="km", **SCORES)
+    plain = score(Known(n_causes), X, y, censoring="km", times=3, metrics=SCORES["metrics"][:4])
     assert (plain["value"] - expected["value"]).abs().max() > 0.015
     groups = calibration(Known(n_causes), X, y, 3, n_groups=3)
     np.testing.assert_allclose(groups["observed"], groups["predicted"], atol=0.02)

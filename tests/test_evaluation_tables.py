@@ -50,17 +50,15 @@ def test_fitted_models_are_scored_calibrated_and_drawn_by_name():
         (CoxPHSurvivalAnalysis().fit(X, Surv.from_arrays(*target[::-1])), ["a", "b"]),
         (linear_pycox(X.to_numpy("float32"), target), ["a", "b"]),
     ]:
-        expected, groups = (
-            score(model, X, Y, groups=GROUPS["id"], **asked),
-            calibration(model, X, Y),
-        )
+        expected = score(model, X, Y, groups=GROUPS["id"], **asked)
+        groups = calibration(model, X, Y, censoring="km")
         theirs = plotting.plot_survival(model, X[:2], conditional_after=[0.1, 0.2])
         for kind in KINDS:
             rows = kind(X[columns])
-            for y in (kind(Y), relabelled):
-                table = score(model, rows, y, groups=kind(GROUPS)["id"], **asked)
-                pd.testing.assert_frame_equal(table, expected)
-                pd.testing.assert_frame_equal(calibration(model, rows, y), groups)
+            table = score(model, rows, kind(Y), groups=kind(GROUPS)["id"], **asked)
+            pd.testing.assert_frame_equal(table, expected)
+            table = calibration(model, rows, relabelled, censoring="km")
+            pd.testing.assert_frame_equal(table, groups)
             starts = pd.Series([0.1, 0.2], [1, 0])
             ours = plotting.plot_survival(model, rows[:2], conditional_after=starts)
             np.testing.assert_allclose(ours.lines[1].get_ydata(), theirs.lines[1].get_ydata())

@@ -105,7 +105,7 @@ def models(data):
     return {
         "net": net,
         "deep": deep,
-        "blend": DHASurvivalAnalysis(n_causes=2, random_state=0).fit(X, causes),
+        "layers": DHASurvivalAnalysis(n_causes=2, random_state=0).fit(X, causes),
         "linear": pycox_dha.HarmonicCoxSurvivalAnalysis(gamma=1).fit(X, y),
         "fitter": HarmonicCoxFitter(gamma=1).fit(X.assign(duration=y["time"], event=y["event"])),
     }
@@ -122,7 +122,7 @@ def survival_of(model, rows, times, **asked):
 PATHS = {"entry": [0, 2, 5], "groups": [AWKWARD[1], AWKWARD[0], AWKWARD[1]]}
 
 
-@pytest.mark.parametrize("name", ["net", "deep", "blend", "linear", "fitter"])
+@pytest.mark.parametrize("name", ["net", "deep", "layers", "linear", "fitter"])
 def test_curves_start_later_and_follow_paths(name, models, data):
     model, rows, times = models[name], data[0][:3], [1, 3, 8]
     ax = plotting.plot_survival(model, rows, times, conditional_after=4)
@@ -147,12 +147,15 @@ def test_curves_start_later_and_follow_paths(name, models, data):
 
 
 @pytest.mark.parametrize("asked", [{}, {"conditional_after": [2, 5, 0]}, PATHS])
-@pytest.mark.parametrize("name", ["net", "blend"])
+@pytest.mark.parametrize("name", ["net", "layers"])
 def test_a_causes_density_is_the_slope_of_its_incidence(name, asked, models, data):
     model, rows, times = models[name], data[0][:3], np.array([2.5, 4, 9])
+    ax = plt.subplots()[1]
 
     def values(plot, at=times, **options):
-        return drawn(plot(model, rows, at, **asked, **options))[1]
+        for artist in filter(None, [*ax.lines, ax.get_legend()]):
+            artist.remove()
+        return drawn(plot(model, rows, at, ax=ax, **asked, **options))[1]
 
     for cause in (1, 2):
         low, high = (values(plotting.plot_incidence, times + d, cause=cause) for d in (-0.01, 0.01))

@@ -128,13 +128,14 @@ def test_a_flag_can_be_the_strongest_driver(tmp_path):
     assert "risk by high" in Page(tmp_path / "r.html").source
 
 
-def test_competing_risks_entry_and_a_start_are_reported(tmp_path):
+def test_competing_risks_entry_and_a_start_are_reported(tmp_path, request):
     x, (durations, events), _ = simulate.competing(1200, 0)
     y = outcome_frame(durations, events, (durations * 0.3).clip(max=1) * (x[:, 2] > 1))
     fitted = DHASurvivalAnalysis(layers="additive", n_causes=2).fit(x, y)
     scores = evaluation.report(fitted, x, y, tmp_path / "r.html", times=4, conditional_after=1)
     assert set(scores["cause"]) == {1, 2}
     assert "Risk of cause 2 by time 4" in Page(tmp_path / "r.html").source
+    request.getfixturevalue("_undrawn")
     evaluation.report(fitted, x, y, tmp_path / "r.html", times=4, cause=2)
     assert "cause 1 by" not in Page(tmp_path / "r.html").source
 

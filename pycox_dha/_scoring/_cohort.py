@@ -113,6 +113,8 @@ class Cohort:
     ``1 / (n G(s-))`` and ``1 / (n G(t))``, for Kaplan-Meier's chance G of being uncensored. An
     event that ties with a censoring came first, or it would not have been seen.
 
+    Unless it is `with_influence`, values are estimated alone, and influences are NaN.
+
     Attributes
     ----------
     scale : shape (m,)
@@ -121,8 +123,8 @@ class Cohort:
         The weight of each row's event, or 0.
     """
 
-    def __init__(self, study: Study, mass: np.ndarray) -> None:
-        self.study, self.mass = study, mass
+    def __init__(self, study: Study, mass: np.ndarray, with_influence: bool = True) -> None:
+        self.study, self.mass, self._with_influence = study, mass, with_influence
         events = np.bincount(study.slots, study.own * mass, len(study.times))
         at_risk = np.where(events > 0, study.at_risk(mass), np.inf)
         staying = 1 - events / at_risk
@@ -165,6 +167,8 @@ class Cohort:
         `at_events`, shape (n,), is the value's derivative by the log of `scale` at each row's
         event, and `at_times` that by the log of S at `times`.
         """
+        if not self._with_influence:
+            return np.full(len(self.mass), np.nan)
         study, m = self.study, len(self.study.times)
         own = np.bincount(study.slots, at_events, m)
         passed = np.searchsorted(study.times, np.atleast_1d(times), "right")
@@ -193,11 +197,9 @@ class Sample:
         self.has_ended = self.study.is_event & (self.outcome.durations <= time)
         self.is_case = self.has_ended & (cause is None or self.outcome.events == cause)
 
-    def within(self, copies: np.ndarray) -> Sample:
-        """Return the sample of so many copies of each row, with its own product-limit estimate."""
-        return Sample(
-            Cohort(self.study, self.mass * copies), self.time, self.cause, self.n_excluded
-        )
+    def within(self, rows: np.ndarray) -> Sample:
+        """Return the sample of the flagged `rows`, with its own product-limit estimate."""
+        return Sample(Cohort(self.study, self.mass * rows), self.time, self.cause, self.n_excluded)
 
     @cached_property
     def shares(self) -> np.ndarray:

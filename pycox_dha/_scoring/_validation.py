@@ -230,8 +230,21 @@ class Validation:
         return self._samples[time, cause]
 
     def repeated(self, copies: np.ndarray) -> Samples:
-        """Return `sample` for so many copies of each row, as in a resample or a risk group."""
-        return cache(lambda time, cause: self.sample(time, cause).within(copies))
+        """Return `sample` for so many copies of each row, as in a resample or a risk group.
+
+        Its estimates have values, and no influences.
+        """
+
+        @cache
+        def copied(whole: Cohort) -> Cohort:
+            return Cohort(whole.study, whole.mass * copies, with_influence=False)
+
+        @cache
+        def sample(time: float | None, cause: int | None) -> Sample:
+            whole = self.sample(time, cause)
+            return Sample(copied(whole.cohort), whole.time, cause, whole.n_excluded)
+
+        return sample
 
     def risks(self, source: Predictions, times: ArrayLike) -> Iterator[tuple[Sample, np.ndarray]]:
         """Yield the sample and the risks, shape (n,), for each cause and each distinct time."""
