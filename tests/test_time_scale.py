@@ -44,7 +44,7 @@ def test_times_that_differ_by_rounding_are_one_time():
     exact, summed = (
         fitted([0.3] * 9 + [t] * 9 + [1] * 9, [1] * 18 + [0] * 9) for t in (0.3, 0.1 + 0.2)
     )
-    np.testing.assert_array_equal(exact.levels, summed.levels)
+    np.testing.assert_array_equal(exact.readings, summed.readings)
 
 
 @given(st.integers(0, 10**6), st.integers(2, 300), st.sampled_from([0, 1, 9]), st.booleans())

@@ -76,7 +76,7 @@ class Errors(Protocol):
 
 
 def normal_quantile(level: float) -> float:
-    """Return how many standard errors an interval of this `level` reaches to each side."""
+    """Return how many standard errors an interval of confidence `level` reaches to each side."""
     return float(ndtri((1 + level) / 2))
 
 

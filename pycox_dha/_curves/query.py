@@ -170,12 +170,10 @@ class Query[C: Curves]:
     def quantile(self, q: ArrayLike, ends: bool = False) -> np.ndarray:
         """Return when the risk reaches `q`, or `inf`: shape (subjects,) or (subjects, len(q))."""
         self._refuse_paths("A quantile")
-        levels = as_times(q, "q")[:, None]
-        if not ends and not ((levels > 0) & (levels < 1)).all():
+        risks = as_times(q, "q")[:, None]
+        if not ends and not ((risks > 0) & (risks < 1)).all():
             raise ValueError(f"q must be above 0 and below 1, but is {q!r}.")
-        values = self._table(
-            np.zeros_like(levels), lambda c, _, start, __: c.quantile(levels, start)
-        )
+        values = self._table(np.zeros_like(risks), lambda c, _, start, __: c.quantile(risks, start))
         _warn_if_frozen(values.max(initial=0), self.source.span)
         return values.T if np.ndim(q) else values[0]
 

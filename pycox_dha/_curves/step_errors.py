@@ -62,13 +62,13 @@ class StepErrors:
         bends = baseline.bend_errors(curves.scores)
         self.others = bends if unknown is None else np.hstack([bends, unknown])
 
-        self.levels = np.append(0, baseline.cumulative.clip(max=_LARGEST**0.8))
-        self.starts, self.edges = spread.starts, self.levels[spread.starts]
+        self.cumulative = np.append(0, baseline.cumulative.clip(max=_LARGEST**0.8))
+        self.starts, self.edges = spread.starts, self.cumulative[spread.starts]
         self.rates = np.column_stack([spread.means @ spread.root, spread.drift])
-        growth = self.rates * np.diff(self.edges, append=self.levels[-1])[:, None]
+        growth = self.rates * np.diff(self.edges, append=self.cumulative[-1])[:, None]
         self.before = growth.cumsum(axis=0) - growth
         dependence = np.repeat(spread.dependence, np.diff(self.starts, append=len(baseline.times)))
-        self.steps = np.diff(self.levels)
+        self.steps = np.diff(self.cumulative)
         self.per_event = self.steps * dependence * baseline.noise
         self.variances = np.append(0, np.cumsum(self.steps * self.per_event))
 
@@ -105,8 +105,8 @@ class StepErrors:
         """Return the error of ``sum(weights G)`` over the rows at each of `times`, shape (T, 1)."""
         hazard, shared, lasting, variance = (part[:, 0] for part in self._parts(times, None))
         weights = weights * self.curves.risk
-        total, levels = weights.sum(axis=1, keepdims=True), np.unique(variance[variance > 0])
-        steps = (variance[:, None] >= levels) * np.sqrt(np.diff(levels, prepend=0))
+        total, distinct = weights.sum(axis=1, keepdims=True), np.unique(variance[variance > 0])
+        steps = (variance[:, None] >= distinct) * np.sqrt(np.diff(distinct, prepend=0))
         return Error(
             {
                 "coefficients": hazard[:, None] * (weights @ self.rows) - total * shared,
@@ -149,17 +149,17 @@ class StepErrors:
 
     def _parts(self, times: np.ndarray, start: np.ndarray | None) -> _Parts:
         end, begin = self.curves.passed(times, start)
-        variance, hazard = (v[end] - v[begin] for v in (self.variances, self.levels))
+        variance, hazard = (v[end] - v[begin] for v in (self.variances, self.cumulative))
         moved, follow_up = self._integral(end) - self._integral(begin), self.curves.follow_up
         # The curves are flat past the follow-up, where the truth may go on at its mean rate.
         beyond = times - (follow_up if start is None else np.maximum(start, follow_up))
-        missed = self.levels[-1] * beyond.clip(0, 1e6 * follow_up) / follow_up
+        missed = self.cumulative[-1] * beyond.clip(0, 1e6 * follow_up) / follow_up
         return _Parts(hazard, moved[..., :-1], np.dstack([moved[..., -1], missed]), variance)
 
     def _integral(self, passed: np.ndarray) -> np.ndarray:
         """Sum `rates` times the baseline's steps over so many of them, shape (T, n, p + 1)."""
         period = np.searchsorted(self.starts, passed, "right") - 1
-        within = self.levels[passed] - self.edges[period]
+        within = self.cumulative[passed] - self.edges[period]
         return self.before[period] + within[..., None] * self.rates[period]
 
 

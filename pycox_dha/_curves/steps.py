@@ -53,11 +53,11 @@ class StepCurves:
         """Return the area under the steps from `start` to `end`, shape (1, n)."""
         jumps = np.diff(self.baseline.cumulative, prepend=0) > 0
         edges = np.concatenate([[0], self.baseline.times[jumps], [np.inf]])
-        levels = np.append(0, self.baseline.cumulative[jumps])
+        cumulative_at = np.append(0, self.baseline.cumulative[jumps])
         start, area = np.zeros((1, 1)) if start is None else start, np.empty(len(self.risk))
-        for rows in _slices(len(area), len(levels), _AREA_VALUES):
+        for rows in _slices(len(area), len(cumulative_at), _AREA_VALUES):
             low, high = (t.T[rows] if t.size > 1 else t for t in (start, end))
-            hazard = np.maximum(levels - self.baseline.spent(low), 0)
+            hazard = np.maximum(cumulative_at - self.baseline.spent(low), 0)
             with np.errstate(over="ignore"):
                 logs = -self.risk[rows, None] * hazard
             widths = np.diff(discount.worth(edges.clip(low, high) - low))

@@ -34,7 +34,7 @@ class Shapes:
         Nodes are evenly spaced between the events' ranks and the log of the clock. The waves are
         orthonormal over the events, so that the constant carries an effect's mean.
         """
-        n_events, end = np.count_nonzero(outcome.events), scale.levels[-1]
+        n_events, end = np.count_nonzero(outcome.events), scale.readings[-1]
         readings = np.append(0, np.geomspace(1e-4 * min(scale.median, end), end, 200))
         ranks, logs = (
             readings / (readings + scale.median),

@@ -47,7 +47,7 @@ def fine_knots(cohort: Cohort, ties: np.ndarray) -> np.ndarray:
 
 
 def step_edges(events: np.ndarray, exposure: np.ndarray) -> np.ndarray:
-    """Return the cells that start a new level of a piecewise-constant hazard, the first aside.
+    """Return the cells that start a new piece of a piecewise-constant hazard, the first aside.
 
     The most alike neighbours are merged until each edge adds `_DEVIANCE`.
     """

@@ -27,12 +27,12 @@ def with_exact_times(outcome: Outcome, earliest: float) -> tuple[Outcome, np.nda
     order = np.lexsort((outcome.events, outcome.exits, outcome.durations))
     rows = order[outcome.is_interval[order]]
     later = order[outcome.exits[order] > earliest]  # events at 0 are no part of a smooth hazard
-    knots, levels = _cumulative_hazard(outcome, later[:: 1 + len(later) // _MOST_ROWS])
+    knots, cumulative = _cumulative_hazard(outcome, later[:: 1 + len(later) // _MOST_ROWS])
     lower, upper = outcome.durations[rows], outcome.exits[rows]
-    low, high = np.interp([lower, upper], knots, levels)
+    low, high = np.interp([lower, upper], knots, cumulative)
     shares = (0.5 + GOLDEN * np.arange(len(rows))) % 1
     durations = outcome.durations.copy()
-    times = np.interp(low - np.log1p(shares * np.expm1(low - high)), levels, knots)
+    times = np.interp(low - np.log1p(shares * np.expm1(low - high)), cumulative, knots)
     durations[rows] = times.clip(lower + 1e-6 * (upper - lower), upper)
     return replace(outcome, durations=durations, upper=None), ties
 

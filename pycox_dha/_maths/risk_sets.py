@@ -58,15 +58,15 @@ class RiskSets:
             self.first = np.searchsorted(keys, strata * span + self.first)
             self.times, self._stratum = self.times[keys % span], keys // span
             self.bounds = np.searchsorted(self._stratum, np.arange(strata.max() + 2))
-        self._levels = None if outcome.entry is None else list(self._split_intervals())
+        self._blocks = None if outcome.entry is None else list(self._split_intervals())
 
     def at_risk(self, values: np.ndarray, matrix: np.ndarray | None = None) -> np.ndarray:
         """Sum `values` (n,), or `matrix` (n, p) times them, over the rows at risk at each time."""
         m = len(self.times)
-        if self._levels is None:
+        if self._blocks is None:
             return self.accumulate(group_sums(self.last, m, values, matrix), backwards=True)
         total = np.zeros((m,) if matrix is None else (m, matrix.shape[1]))
-        for width, rows in self._levels:
+        for width, rows in self._blocks:
             part = values[rows], None if matrix is None else matrix[rows]
             total += _scan_blocks(group_sums(self.last[rows], m, *part), width or 1, backwards=True)
             if width:
@@ -89,10 +89,10 @@ class RiskSets:
 
     def while_at_risk(self, values: np.ndarray) -> np.ndarray:
         """Sum `values`, shape (m,) or (m, p), over the times at which each row is at risk."""
-        if self._levels is None:
+        if self._blocks is None:
             return self.accumulate(values).take(self.last, axis=0)
         total = np.zeros((len(self.last), *values.shape[1:]))
-        for width, rows in self._levels:
+        for width, rows in self._blocks:
             part = _scan_blocks(values, width or 1)[self.last[rows]]
             if width:
                 part += _scan_blocks(values, width, backwards=True)[self.first[rows]]

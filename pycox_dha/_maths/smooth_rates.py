@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 TILT = 0.02  # precision of the log hazard's slope in log time, which few events leave open
-_FREE = 1e-3  # precision of the level, and of each step
+_FREE = 1e-3  # precision of the intercept, and of each step
 _LEAST_STEP = 0.1  # in log hazard: millions of rows would find steps in any cell's rounding
 _CHANCE = 2.0  # of twice the log-likelihood: a slope or bends that add less are left out
 _PENALTIES = np.exp(np.arange(-26, 6, 0.5))[:, None]  # over the best-measured bend's information

@@ -34,8 +34,8 @@ class TimeScale:
         The first entry and the last exit. `knots` and `ties` are fractions of that span.
     earliest
         The fraction that stands for a duration recorded as 0.
-    knots, levels : shape (k,)
-        The clock reads `levels` at `knots`, and is a monotone cubic between them.
+    knots, readings : shape (k,)
+        The clock has these `readings` at the `knots`, and is a monotone cubic between them.
     slopes : shape (2, k - 1)
         Its slope at the start and at the end of each cell between knots.
     jumps : shape (j,)
@@ -64,7 +64,7 @@ class TimeScale:
     follow_up: float
     earliest: float
     knots: np.ndarray
-    levels: np.ndarray
+    readings: np.ndarray
     slopes: np.ndarray
     jumps: np.ndarray
     turns: np.ndarray
@@ -105,8 +105,8 @@ class TimeScale:
         pace = _PACE if kind == "marginal" else 1
         hazard = fit_hazard(cohort, noise) if kind == "marginal" else constant_hazard(cohort)
         knots = hazard.knots
-        levels = pace * np.append(0, np.cumsum(hazard.rates * np.diff(knots)))
-        median = float(np.interp(cohort.quantiles(0.5), knots, levels))
+        readings = pace * np.append(0, np.cumsum(hazard.rates * np.diff(knots)))
+        median = float(np.interp(cohort.quantiles(0.5), knots, readings))
         counts = np.bincount(outcome.events, weights, n_causes + 1)[1:] + 0.01
         return cls(
             kind,
@@ -114,29 +114,29 @@ class TimeScale:
             follow_up,
             earliest,
             knots,
-            levels,
+            readings,
             pace * hazard.ends,
-            _main_jumps(levels, hazard.gains, median),
-            levels[hazard.turns],
-            _even_grid(kind, levels[-1], median),
+            _main_jumps(readings, hazard.gains, median),
+            readings[hazard.turns],
+            _even_grid(kind, readings[-1], median),
             cohort.ties,
             median,
             cohort.rate / (follow_up - origin),
             counts / counts.sum(),
             _default_index(outcome, origin, follow_up),
-            _tail(knots, levels, cohort.ties),
+            _tail(knots, readings, cohort.ties),
         )
 
-    def with_nodes(self, readings: np.ndarray) -> TimeScale:
+    def with_nodes(self, nodes: np.ndarray) -> TimeScale:
         """Return the same clock, with these `nodes` besides its ends and those of its jumps."""
-        end = self.levels[-1]
-        return replace(self, grid=np.union1d(np.clip(readings, 0, end), [0, end]))
+        end = self.readings[-1]
+        return replace(self, grid=np.union1d(np.clip(nodes, 0, end), [0, end]))
 
     def with_spikes(self, spans: np.ndarray) -> TimeScale:
         """Return the same clock, with jumps at both ends of the first `spans`, (k, 2), that fit."""
         jumps = self.jumps
         for span in spans:
-            known = np.r_[0, jumps, self.levels[-1]][:, None]
+            known = np.r_[0, jumps, self.readings[-1]][:, None]
             margin = 3 * (_after(span, self.median) - span)
             new = span[(np.abs(span - known) > margin).all(axis=0)]
             if len(jumps) + len(new) <= _MOST_JUMPS and np.ptp(span) > margin[1]:
@@ -156,8 +156,8 @@ class TimeScale:
 
     def time(self, clock: np.ndarray) -> np.ndarray:
         """Invert `clock` within the follow-up."""
-        fraction = np.interp(clock, self.levels, self.knots)
-        cell = np.searchsorted(self.levels, clock).clip(1, len(self.knots) - 1)
+        fraction = np.interp(clock, self.readings, self.knots)
+        cell = np.searchsorted(self.readings, clock).clip(1, len(self.knots) - 1)
         low, high = self.knots[cell - 1], self.knots[cell]
         for _ in range(40):  # about 4, unless the clock nearly stops
             slope = self._spline(np.minimum(fraction, high * (1 - 2**-52)), 1)
@@ -231,15 +231,15 @@ class TimeScale:
     @cached_property
     def breaks(self) -> np.ndarray:
         """Times from 0 to `follow_up` between which every predicted curve is nearly a cubic."""
-        grid = max(self.grid, _even_grid(self.kind, self.levels[-1], self.median), key=len)
+        grid = max(self.grid, _even_grid(self.kind, self.readings[-1], self.median), key=len)
         return np.unique(np.append(0, self.time(np.append(grid, self.turns))))
 
     @cached_property
     def _spline(self) -> PPoly:
         widths, (first, last) = np.diff(self.knots), self.slopes
-        secants = np.diff(self.levels) / widths
+        secants = np.diff(self.readings) / widths
         excess = (first + last - 2 * secants) / widths
-        terms = [excess / widths, (secants - first) / widths - excess, first, self.levels[:-1]]
+        terms = [excess / widths, (secants - first) / widths - excess, first, self.readings[:-1]]
         return PPoly(np.stack(terms), self.knots)
 
     def _clock(self, fraction: np.ndarray) -> np.ndarray:
@@ -260,13 +260,13 @@ def _after(clock: np.ndarray, median: float) -> np.ndarray:
     return clock + _GAP * (clock + median) ** 2 / (5 * median)
 
 
-def _main_jumps(levels: np.ndarray, gains: np.ndarray, median: float) -> np.ndarray:
-    """Return the `levels` with the largest `gains`, which keeps both of a spike's or neither."""
+def _main_jumps(readings: np.ndarray, gains: np.ndarray, median: float) -> np.ndarray:
+    """Return the `readings` with the largest `gains`, which keeps both of a spike's or neither."""
     least = np.sort(gains)[-_MOST_JUMPS - 1] if len(gains) > _MOST_JUMPS else 0
-    jumps = levels[gains > least]
+    jumps = readings[gains > least]
     # A stretch too short for its two nodes holds no hazard to speak of, and joins the next.
     jumps = jumps[jumps > _after(_after(np.append(0, jumps)[:-1], median), median)]
-    return jumps[_after(_after(jumps, median), median) < levels[-1]]
+    return jumps[_after(_after(jumps, median), median) < readings[-1]]
 
 
 def _fraction(times: np.ndarray, origin: float, follow_up: float) -> np.ndarray:
@@ -275,19 +275,19 @@ def _fraction(times: np.ndarray, origin: float, follow_up: float) -> np.ndarray:
     return fraction.astype(np.float32).astype(float)
 
 
-def _tail(knots: np.ndarray, levels: np.ndarray, ties: np.ndarray) -> float:
+def _tail(knots: np.ndarray, readings: np.ndarray, ties: np.ndarray) -> float:
     """Return 1, or if follow-up ends on a spike, the cohort's usual hazard over the spike's.
 
     A spike is over twice the median hazard of the last quarter, or of three recording intervals.
     The usual hazard is the mean over the last half or over all the follow-up, whichever is lower.
     """
-    rates = np.diff(levels) / np.diff(knots)
+    rates = np.diff(readings) / np.diff(knots)
     last_interval = np.ptp(ties[:, -1]) if ties.size and ties[1, -1] == 1 else 0
     recent = 1 - np.clip(3 * last_interval, 0.25, 1) * np.linspace(0.01, 0.99, 49)
     median = np.median(rates[np.searchsorted(knots[1:-1], recent)])
     if rates[-1] <= 2 * median:
         return 1.0
-    mean = min(2 * (levels[-1] - np.interp(0.5, knots, levels)), levels[-1])
+    mean = min(2 * (readings[-1] - np.interp(0.5, knots, readings)), readings[-1])
     return float(min(max(mean, median) / rates[-1], 1))
 
 

@@ -133,7 +133,7 @@ class HazardObjective(Objective):
         build = partial(Stretches, first.shape[-1], scale.net_jumps, self.n_causes)
         stretches = build() if weights is None else build_for(weights, build, 0)
         self.stretches = stretches.to(self.device, float_dtype(self.net))
-        spans = np.diff(scale.net_time(np.r_[0, scale.jumps, scale.levels[-1]]))
+        spans = np.diff(scale.net_time(np.r_[0, scale.jumps, scale.readings[-1]]))
         self.criterion.pieces = tuple(scale.jumps), tuple(math.ceil(x / _NODE) for x in spans)
 
     def try_net(self, inputs: Inputs) -> None:
@@ -172,7 +172,7 @@ class HazardObjective(Objective):
 
     def net_time(self, clock: Tensor) -> Tensor:
         """Return what the net sees of the `clock`, which stands still after the follow-up."""
-        return self.scale.net_time(clock.clamp(max=self.scale.levels[-1]))
+        return self.scale.net_time(clock.clamp(max=self.scale.readings[-1]))
 
     def _offsets(self, like: Tensor) -> Tensor:
         """Return what makes an output of 0 the cohort's hazard, shape (n_causes,)."""

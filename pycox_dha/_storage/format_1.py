@@ -58,7 +58,8 @@ def _time_scale(state: dict[str, Any]) -> Any:
     """Add what format 1 derived: its clock was a capped monotone cubic, with no jumps."""
     from scipy.interpolate import PchipInterpolator  # which other files do not wait for
 
-    knots, readings = state["knots"], state["levels"]
+    state = dict(state)
+    knots, readings = state["knots"], state.pop("levels")
     secants = np.diff(readings) / np.diff(knots)
     slopes = PchipInterpolator(knots, readings)(knots, 1)
     slopes[1:-1] = np.minimum(slopes[1:-1], 2 * np.minimum(secants[:-1], secants[1:]))
@@ -67,6 +68,7 @@ def _time_scale(state: dict[str, Any]) -> Any:
     squashed = np.linspace(0, end / (end + median), 49)[:-1]
     grid = np.append(median * squashed / (1 - squashed), end)
     derived = {
+        "readings": readings,
         "slopes": np.stack([slopes[:-1], slopes[1:]]),
         "jumps": np.empty(0),
         "turns": readings,

@@ -54,15 +54,13 @@ class BestWeights:
     """Keeps the weights with the least validation loss, and tells when that loss has stalled.
 
     It has stalled once it has gone without a gain for half as long as its last gain took to reach,
-    but for at least `least_patience` and at most 100, and within 2 to 30 epochs.
+    but for at least `least_patience` steps (2 to 15 epochs) and at most 100 (2 to 30 epochs).
     """
 
     def __init__(self, module: nn.Module, steps_per_epoch: int, least_patience: int) -> None:
         self._module, self._weights = module, dict[str, Tensor]()
-        self._least, self._most = (
-            min(max(math.ceil(steps / steps_per_epoch), 2), 30)
-            for steps in (least_patience, PATIENCE_STEPS)
-        )
+        self._least = min(max(math.ceil(least_patience / steps_per_epoch), 2), 15)
+        self._most = min(max(math.ceil(PATIENCE_STEPS / steps_per_epoch), 2), 30)
         self._best = self._last_gain = math.inf
         self._epoch = self._gained_at = 0
 
