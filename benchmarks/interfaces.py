@@ -4,9 +4,12 @@ Run `OMP_NUM_THREADS=1 python benchmarks/interfaces.py [start_up] [small] [mediu
 `--only TEXT` for the interfaces whose names hold that text. Each line gives our time, the peer's,
 and the peer's over ours, and a Markdown table ends the run.
 
-Each size has a narrow table with whole days, and a wide one with continuous times. A peer that
-would need minutes or gigabytes at a size is left out. So is dcurves unless it is installed:
-`pip install --no-deps dcurves`, since it pins an older lifelines, and `pip install statsmodels`.
+Each size has a narrow table with whole days, and a wide one with continuous times. Whole curves,
+hazards, medians, means and likelihoods are for at most 1,000 of its rows, and 200 at the largest
+size. Models that are validated or explained were fitted to at most 5,000 other rows.
+
+A peer that would need long or gigabytes at a size is left out. So is dcurves, unless it is there.
+It pins an older lifelines, so install it with `pip install --no-deps dcurves statsmodels patsy`.
 """
 
 import argparse
