@@ -6,6 +6,7 @@ import pytest
 from test_evaluation_outcomes import Known, draw
 
 from pycox_dha._scoring._forecast import Forecast
+from pycox_dha._scoring._metrics import METRICS
 from pycox_dha._scoring._plan import make_plan
 from pycox_dha._scoring._validation import Validation, prepare
 from pycox_dha.evaluation import calibration, net_benefit, score
@@ -40,7 +41,7 @@ def test_scores_and_errors_are_rs(cause, expected):
     rows = Validation(None, (DURATIONS, CAUSES if cause == 2 else CAUSES > 0), censoring="km")
     a, b = (
         [
-            rows.estimate(metric, risk[:, i], time, cause)
+            METRICS[metric].compute(rows.sample(time, cause), risk[:, i])
             for metric in ("brier", "auc", "ipa")
             for i, time in enumerate([1, 3, 5])
         ]

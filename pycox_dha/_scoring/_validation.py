@@ -24,7 +24,7 @@ from pycox_dha._data.checks import (
 from pycox_dha._data.outcome import Outcome, as_outcome, require_events
 from pycox_dha._data.subjects import likely_subjects
 from pycox_dha._scoring._censoring import KAPLAN_MEIER, Censoring, by_covariates, by_model
-from pycox_dha._scoring._cohort import Cohort, Estimate, Sample, Study
+from pycox_dha._scoring._cohort import Cohort, Sample, Study
 from pycox_dha._scoring._fitting import fit_model, is_unfitted
 from pycox_dha._scoring._forecast import Samples
 from pycox_dha._scoring._hosts import (
@@ -36,7 +36,6 @@ from pycox_dha._scoring._hosts import (
     count_rows,
     take_rows,
 )
-from pycox_dha._scoring._metrics import METRICS
 from pycox_dha._scoring._plan import Plan, make_plan, reached
 from pycox_dha._scoring._predictions import Predictions, check_causes
 from pycox_dha._scoring._predictors import Predictors
@@ -173,14 +172,21 @@ class Validation:
             self.outcome, parts, metrics, times, grid, self.n_causes, self.likelihood_only
         )
 
-    def predictions(self, source: Predictions, start: float | None = None) -> Predictions:
-        """Return what `source`, of all rows, predicts for the scored ones from their start."""
-        if source.n_rows != self.n_given:
+    def predictions(
+        self, source: Predictions, start: float | None = None, copies: int = 1
+    ) -> Predictions:
+        """Return what `source` predicts for the scored rows, from their start.
+
+        It is of all rows, or of so many `copies` of them, end to end.
+        """
+        if source.n_rows != copies * self.n_given:
             raise ValueError(
                 f"y has {self.n_given} rows, but the predictions have {source.n_rows}."
             )
-        source = source if len(self.rows) == self.n_given else source.take(self.rows)
-        return source.given(self.after, self.start if start is None else start)
+        if len(self.rows) < self.n_given:
+            source = source.take((self.n_given * np.arange(copies)[:, None] + self.rows).ravel())
+        after = None if self.after is None else np.tile(self.after, copies)
+        return source.given(after, self.start if start is None else start)
 
     def take(self, rows: np.ndarray, times: Iterable[float]) -> Self:
         """Return the validation of these ascending `rows` of `X`, at horizons among `times`.
@@ -258,10 +264,6 @@ class Validation:
         check_causes(len(risks), self.n_causes)
         for cause, column in np.ndindex(self.n_causes, len(times)):
             yield self.sample(times[column], cause + 1), risks[cause, column]
-
-    def estimate(self, metric: str, risk: np.ndarray, time: float, cause: int = 1) -> Estimate:
-        """Return a metric of each row's `risk` of `cause` by `time`, with each row's influence."""
-        return METRICS[metric].compute(self.sample(time, cause), np.asarray(risk, float))
 
     def _cohort(self, model: Censoring, mass: np.ndarray) -> Cohort:
         """Return the cohort of this `mass`. Horizons and causes mostly share one."""

@@ -1,6 +1,5 @@
 """The held-out score that is lost when a column is shuffled."""
 
-from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +13,7 @@ from pycox_dha._scoring._cohort import Estimate, Sample
 from pycox_dha._scoring._forecast import Forecast
 from pycox_dha._scoring._hosts import Model, Rows
 from pycox_dha._scoring._intervals import difference
+from pycox_dha._scoring._metrics import METRICS
 from pycox_dha._scoring._predictions import Predictions, check_causes
 from pycox_dha._scoring._validation import CensoringChoice, Validation, prepare
 from pycox_dha.inspection._table import Columns, Table, check_work
@@ -110,44 +110,67 @@ def importance_table(
     random_state: int | np.random.Generator | None = 0,
 ) -> pd.DataFrame:
     """Return the result of `importance`, for the cause of `table`."""
-    metric, cause, n = metric or _usual_metric(rows), table.cause, len(table.frame)
-    plan = rows.plan(metric, times)
-
-    def scores(source: Predictions) -> list[tuple[Sample, Estimate]]:
-        source = rows.predictions(source)
-        if metric == "log_likelihood":
-            forecast = Forecast(source, plan, rows.outcome, rows.given)
-            return [(sample, estimate) for _, sample, estimate in forecast.scores(rows.sample)]
-        risks = table.risk(1 - source.at(plan.times).astype(float))
-        return [
-            (rows.sample(time, cause or 1), rows.estimate(metric, risk, time, cause or 1))
-            for time, risk in zip(plan.times, risks, strict=True)
-        ]
-
-    def mean(results: list[tuple[Sample, Estimate]]) -> Estimate:
-        factor = _SIGNS[metric] / len(results)
-        value, influence = (sum(own[part] for _, own in results) for part in (0, 1))
-        return Estimate(factor * value, factor * influence)
-
-    rng, records = np.random.default_rng(random_state), list[tuple[Hashable, float, float, float]]()
-    # The scored rows pass their values round in a ring, so that none keeps its own.
-    orders = [rng.permutation(rows.rows) for _ in range(_repeats(table, n_repeats))]
-    whole = scores(table.source)
+    metric = metric or _usual_metric(rows)
+    scorer, n = _Scorer(table, rows, metric, times), len(table.frame)
+    rng, n_repeats = np.random.default_rng(random_state), _repeats(table, n_repeats)
+    donors = np.tile(np.arange(n), (n_repeats, 1))
+    for own in donors:
+        # The scored rows pass their values round in a ring, so that none keeps its own.
+        order = rng.permutation(rows.rows)
+        own[order] = np.roll(order, 1)
+    # Several shuffles of a small table go to the model at once.
+    batches = np.array_split(donors, -(-n_repeats // max(_SHUFFLED_ROWS // n, 1)))
+    stacks = {
+        k: pd.concat([table.frame] * k) if k > 1 else table.frame for k in set(map(len, batches))
+    }
+    whole, records = scorer.scores(table.source), []
     sample = max((own for own, _ in whole), key=lambda own: own.support)
     with table.quietly():
         for name, members in table.sets(columns).items():
             shuffled = []
-            for order in orders:
-                frame, donors = table.frame.copy(deep=False), np.arange(n)
-                donors[order] = np.roll(order, 1)
+            for batch in batches:
+                frame = stacks[len(batch)].copy(deep=False)
                 for column in members:
-                    frame[column] = table.frame[column].array.take(donors)
-                shuffled += scores(table.predictions(frame))
-            records.append((name, *difference(sample, mean(whole), mean(shuffled), level)[:3]))
+                    frame[column] = table.frame[column].array.take(batch.ravel())
+                shuffled += scorer.scores(table.predictions(frame), len(batch))
+            lost = difference(sample, scorer.mean(whole), scorer.mean(shuffled), level)
+            records.append((name, *lost[:3]))
     result = pd.DataFrame(records, columns=["column", "value", "lower", "upper"])
     result = result.sort_values("value", ascending=False, kind="stable", ignore_index=True)
-    result.attrs = {"metric": metric, "cause": cause, "level": level}
+    result.attrs = {"metric": metric, "cause": table.cause, "level": level}
     return result
+
+
+class _Scorer:
+    """One metric of a model on held-out rows, whose covariates may have been changed."""
+
+    def __init__(
+        self, table: Table, rows: Validation, metric: str, times: np.ndarray | None
+    ) -> None:
+        self._table, self._rows, self._metric = table, rows, metric
+        self._plan = rows.plan(metric, times)
+
+    def scores(self, source: Predictions, copies: int = 1) -> list[tuple[Sample, Estimate]]:
+        """Score so many `copies` of the rows, which lie end to end in `source`, at each horizon."""
+        rows, plan, metric = self._rows, self._plan, METRICS[self._metric]
+        source, n = rows.predictions(source, copies=copies), len(rows.rows)
+        parts = [slice(first, first + n) for first in range(0, copies * n, n)]
+        if metric.reads == "likelihood":
+            forecasts = (Forecast(source.take(p), plan, rows.outcome, rows.given) for p in parts)
+            return [score[1:] for each in forecasts for score in each.scores(rows.sample)]
+        risks = self._table.risk(1 - source.at(plan.times).astype(float))
+        samples = [rows.sample(time, self._table.cause or 1) for time in plan.times]
+        return [
+            (sample, metric.compute(sample, risk[part]))
+            for part in parts
+            for sample, risk in zip(samples, risks, strict=True)
+        ]
+
+    def mean(self, scores: list[tuple[Sample, Estimate]]) -> Estimate:
+        """Return the mean of `scores`, with the sign under which higher is better."""
+        factor = _SIGNS[self._metric] / len(scores)
+        value, influence = (sum(own[part] for _, own in scores) for part in (0, 1))
+        return Estimate(factor * value, factor * influence)
 
 
 def _usual_metric(rows: Validation) -> str:
