@@ -1,6 +1,7 @@
 """DHA(net) and HarmonicCoxPH beside pycox's models, in CPU seconds.
 
-Run `OMP_NUM_THREADS=1 python benchmarks/dha_speed.py [cohorts_side_by_side] [epochs] [own_parts]`.
+Run `OMP_NUM_THREADS=1 python benchmarks/dha_speed.py [PART ...]`, where the parts are
+`whole_cohorts`, `small_cohorts`, `epochs` and `own_parts`.
 """
 
 import warnings
@@ -43,35 +44,51 @@ def one_fold(
 ) -> dict[str, float]:
     encoder = peers.Cox().fit(X.iloc[train], y[train])
     x, x_test = encoder.matrix(X.iloc[train]), encoder.matrix(X.iloc[test])
-    dha, cox_time = DefaultDHA(), peers.CoxTime()
-    row = {}
-    for name, model in (("DHA", dha), ("PCHazard", peers.PCHazard()), ("Cox-Time", cox_time)):
+    models = {"DHA": DefaultDHA(), "PCHazard": peers.PCHazard(), "Cox-Time": peers.CoxTime()}
+    row, horizons = {}, cohorts.horizons(y)
+    for name, model in models.items():
         fitting = seconds(partial(model.fit_matrix, x, y[train]))
         curves, predicting = timed(model.curves, x_test)
         row[name] = fitting + predicting
+    dha = models["DHA"]
     row["Cox-Time predict"] = predicting
     row["DHA predict"] = seconds(partial(dha.model_.predict_surv_df, x_test, curves.index))
-    return cohorts.fold_scores(dha.survival(x_test, cohorts.horizons(y)), y, train, test) | row
+    for name in ("DHA", "PCHazard"):
+        row[f"{name} horizons"] = seconds(partial(models[name].survival, x_test, horizons), 5)
+    return cohorts.fold_scores(dha.survival(x_test, horizons), y, train, test) | row
 
 
-def cohorts_side_by_side() -> None:
-    """Time each model from `fit` to test curves, and prediction at Cox-Time's own times."""
+def side_by_side(n_rows: int | None = None) -> pd.DataFrame:
+    """Return each cohort's mean over folds, on all its rows or on a sample of `n_rows`."""
     X, y = cohorts.load("gbsg")
     one_fold(X, y, *cohorts.folds(X)[0])  # imports and first calls are not counted
     rows = {}
     for name in COHORTS:
         X, y = cohorts.load(name)
+        some = np.sort(np.random.default_rng(0).permutation(len(X))[:n_rows])
+        X, y = X.iloc[some], y[some]
         folds = pd.DataFrame([one_fold(X, y, *fold) for fold in cohorts.folds(X)])
         rows[name] = {"rows": len(X), **folds.mean()}
     table = pd.DataFrame(rows).T
     print(table.round(4).to_string())
-    for label, large in (
-        ("4,000 rows or more", table[table.rows >= 4000]),
-        ("SUPPORT and FLCHAIN", table[:2]),
-    ):
-        pairs = [("Cox-Time", "DHA"), ("PCHazard", "DHA"), ("Cox-Time predict", "DHA predict")]
-        ratios = [f"{a} {np.exp(np.log(large[a] / large[b]).mean()):.1f}x" for a, b in pairs]
-        print(f"Geometric mean of time over DHA's, {label}:", ", ".join(ratios))
+    return table
+
+
+def print_ratios(label: str, table: pd.DataFrame) -> None:
+    pairs = {"Cox-Time": "DHA", "PCHazard": "DHA", "Cox-Time predict": "DHA predict"}
+    pairs["PCHazard horizons"] = "DHA horizons"
+    ratios = [f"{a} {np.exp(np.log(table[a] / table[b]).mean()):.2f}x" for a, b in pairs.items()]
+    print(f"Geometric mean of time over DHA's, {label}:", ", ".join(ratios))
+
+
+def whole_cohorts() -> None:
+    """Time each model from `fit` to test curves, and predictions alone."""
+    print_ratios("4,000 rows or more", side_by_side().query("rows >= 4000"))
+
+
+def small_cohorts() -> None:
+    """The same, with 500 rows to train on."""
+    print_ratios("500 training rows", side_by_side(625))
 
 
 def epochs() -> None:
@@ -119,4 +136,4 @@ def own_parts() -> None:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    run_parts(cohorts_side_by_side, epochs, own_parts)
+    run_parts(whole_cohorts, small_cohorts, epochs, own_parts)

@@ -3,6 +3,7 @@
 python benchmarks/validation.py [accuracy] [coverage] [agreement] [speed]
 
 `agreement` and `speed` need Rscript with riskRegression, and `agreement` the package dcurves.
+That pins an older lifelines, so install it with `pip install --no-deps dcurves statsmodels patsy`.
 """
 
 import subprocess

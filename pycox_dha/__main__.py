@@ -12,12 +12,9 @@ from pycox_dha._cli.console import plain_messages
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the command with the arguments `argv`, by default those of the process."""
     args = parse(sys.argv[1:] if argv is None else argv)
-    if argv is None:  # The process is ours, and the libraries that read these are not loaded yet.
+    if argv is None:  # The process is ours, and the library that reads this is not loaded yet.
         # Arrow's own allocator keeps tens of megabytes that a stream of chunks never needs.
         os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
-        if args.command == "demo":
-            # Its fits are too small to share, and on a busy machine threads wait for each other.
-            os.environ.setdefault("OMP_NUM_THREADS", "1")
     with plain_messages():
         import_module(f"pycox_dha._cli.{args.command}").run(args)
 

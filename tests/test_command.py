@@ -153,6 +153,13 @@ def test_dates_read_the_same_however_written(pattern, options, rows, risks):
     pd.testing.assert_frame_equal(run(f"{AS_OF} {options}", written), risks)
 
 
+@pytest.mark.parametrize("given", ["%d/%m/%Y", "'%d/%m/%Y %H:%M'"])
+def test_one_date_format_serves_columns_with_and_without_a_time(given, rows, risks):
+    start, end = rows["start"].dt.strftime("%d/%m/%Y 09:12"), rows["end"].dt.strftime("%d/%m/%Y")
+    found = run(f"{AS_OF} --date-format {given}", rows.assign(start=start, end=end))
+    pd.testing.assert_frame_equal(found, risks)
+
+
 def test_chunks_and_formats_change_nothing(rows, risks, monkeypatch, capsys):
     # The first chunks have no day past 12, no end, and only a shop that looks like a number.
     order = np.lexsort([rows["shop"], rows["end"].notna(), rows["start"].dt.day > 12])
@@ -160,7 +167,7 @@ def test_chunks_and_formats_change_nothing(rows, risks, monkeypatch, capsys):
     monkeypatch.setattr("pycox_dha._cli.reading.CHUNK_ROWS", 23)
     capsys.readouterr()
     pd.testing.assert_frame_equal(run(AS_OF, written).set_axis(order).sort_index(), risks)
-    assert capsys.readouterr().err.count("Warning: Time") == 1
+    assert capsys.readouterr().err.count("training follow-up") == 1
     typed = rows.astype({"shop": "category"}).assign(end=rows["end"].dt.tz_localize("Asia/Tokyo"))
     typed.to_parquet("rows.parquet", row_group_size=50)
     line = f"{AS_OF} --time-zone Asia/Tokyo".replace("rows.csv", "rows.parquet")

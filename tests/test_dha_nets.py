@@ -70,6 +70,16 @@ def test_layers_left_out_of_the_users_optimiser_stay_frozen():
     assert torch.equal(net[0].weight, frozen)
 
 
+def test_a_nets_annotations_are_not_evaluated():
+    class Typed(nn.Linear):
+        def forward(self, x: OnlyForTypeChecking):  # noqa: F821
+            return super().forward(x)
+
+    model = DHA(Typed(3, 4))
+    model.fit(X, TARGET, epochs=1, verbose=False)
+    assert model.head is not None
+
+
 def test_a_tower_runs_once_a_subject():
     net, rows = nn.Linear(3, 4), []
     model = DHA(net, n_time_samples=16)

@@ -4,7 +4,6 @@ import doctest
 import inspect
 import re
 import runpy
-from annotationlib import Format
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -55,7 +54,7 @@ def undocumented(value):
     section = re.search(r"^Parameters\n-+\n(.*?)(?=^[\w ]+\n-+$|\Z)", doc + "\n", re.M | re.S)
     entries = re.findall(r"^([^\s:][^:\n]*)", section[1] if section else "", re.M)
     described = set(re.findall(r"\w+", " ".join(entries))) | {"self"}
-    arguments = inspect.signature(value, annotation_format=Format.STRING).parameters
+    arguments = inspect.signature(value).parameters
     return [name for name in arguments if name not in described]
 
 
@@ -91,6 +90,9 @@ def test_the_reference_lists_every_public_name():
 def test_docstrings_give_every_argument(name):
     parts = documented_parts(name)
     assert not [key for key, part in parts.items() if not part.__doc__]
+    # Sphinx would take the words before a colon for a property's type.
+    summaries = [p.__doc__.split("\n")[0] for p in parts.values() if isinstance(p, property)]
+    assert not [summary for summary in summaries if ":" in summary]
     parts.pop("ExtrapolationWarning", None)  # It has the arguments of any warning.
     missing = {key: undocumented(part) for key, part in parts.items() if callable(part)}
     assert not {key: arguments for key, arguments in missing.items() if arguments}

@@ -8,6 +8,8 @@ import pandas as pd
 import pytest
 import torch
 import torchtuples as tt
+from lifelines import CoxPHFitter
+from lifelines.datasets import load_gbsg2
 from pycox_scores import uncompiled_evaluator
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -413,3 +415,11 @@ def test_calibration_at_the_edges():
 def test_reports_do_not_import_torch():
     code = "import sys, pycox_dha.evaluation, pycox_dha.plotting; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+def test_a_gap_in_a_lifelines_formula_is_named():
+    trial = load_gbsg2()
+    cox = CoxPHFitter().fit(trial, "time", "cens", formula="age + pnodes")
+    X = trial[["age", "pnodes"]].assign(age=trial["age"].mask(trial.index % 9 == 1))
+    with pytest.raises(ValueError, match=r"missing values.*'age'"):
+        score(cox, X, (trial["time"], trial["cens"]), times=1000)

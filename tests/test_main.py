@@ -79,14 +79,6 @@ def test_the_demos_words_follow_its_results(found, run_demo):
     assert "does not reject (p = 0.4)" in text
 
 
-def test_the_demo_as_a_process_asks_for_one_thread(monkeypatch):
-    monkeypatch.setattr("os.environ", environment := {})
-    monkeypatch.setattr("sys.argv", ["pycox-dha"])
-    monkeypatch.setattr(demo, "run", lambda _: None)
-    main()
-    assert environment["OMP_NUM_THREADS"] == "1"
-
-
 def test_the_overview_is_drawn_from_the_demo(found):
     script = runpy.run_path(str(Path(__file__).parents[1] / "docs" / "images" / "overview.py"))
     figure = script["draw"](found)

@@ -230,6 +230,16 @@ def test_sound_rows_with_rare_levels_and_gaps_get_no_warning(n):
     encoder.transform(rows[:1].assign(smokes=None))
 
 
+@pytest.mark.parametrize("factor", [1000, -1])
+def test_a_number_in_another_unit_is_named(factor):
+    rows = customers(600).assign(age=np.arange(600) % 60 + 20)
+    encoder = TableEncoder(dtype="float32").fit(rows)
+    with pytest.warns(UserWarning, match="'age' lies outside its training range, 20 to 79"):
+        encoder.transform(rows.assign(age=rows["age"] * factor))
+    for end in (20, 79):
+        encoder.transform(rows.assign(age=end))
+
+
 def test_a_column_that_had_some_gaps_is_named_when_it_is_all_gaps():
     with pytest.warns(UserWarning, match="'smokes' is empty in 50 of 50"):
         TableEncoder().fit(customers(600)).transform(customers(50).assign(smokes=None))

@@ -48,7 +48,7 @@ def survival(found: Study, ax: Axes) -> None:
     labels = [f"Karnofsky {score}" for score in (GOOD, POOR)]
     ax.set_prop_cycle(color=["tab:purple", "tab:orange"])
     plotting.plot_survival(found.models["DHA"], found.patients, DAYS, labels=labels, ax=ax)
-    ax.set(title="Risks with intervals", ylabel="Survival of two patients")
+    ax.set(title="Survival with intervals", ylabel="Survival of two patients")
 
 
 def drivers(found: Study, ax: Axes) -> None:

@@ -15,10 +15,9 @@ from pycox_dha._cli.covariates import describe
 from pycox_dha._cli.dataset import load_dataset
 from pycox_dha._cli.models import build
 from pycox_dha._data.outcome import Outcome
-from pycox_dha._report.sections import _round_times
 from pycox_dha._scoring._fitting import fit_model
 from pycox_dha._scoring._folds import Split, make_splits
-from pycox_dha._scoring._plan import make_plan
+from pycox_dha._scoring._plan import make_plan, round_times
 from pycox_dha.evaluation import calibration, compare, compare_risk_groups, score, summarize
 
 _SHOWN = {"uno_c": "C-index (Uno)", "brier": "Brier score", "integrated_brier": "Integrated Brier"}
@@ -97,7 +96,7 @@ def _cross_validate(
 def _horizons(outcome: Outcome, splits: list[Split]) -> np.ndarray:
     """Return the default horizons, which every part of the `splits` reaches, rounded down."""
     parts = [outcome.take(rows) for split in splits for rows in split]
-    return _round_times(make_plan(outcome, parts, "brier", None, None, 1, None).times)
+    return round_times(make_plan(outcome, parts, "brier", None, None, 1, None).times)
 
 
 def _print_scores(table: pd.DataFrame, cell: str) -> None:

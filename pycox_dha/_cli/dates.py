@@ -19,6 +19,7 @@ _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _NAMED = rf"(?:\w+, )?(?:\d\d?\.?[- /]?{_MONTH}[-, /]*|{_MONTH} \d\d?(?:st|nd|rd|th)?,? )\d{{4}}"
 ANY_DATE = rf"{_YEAR_FIRST}|{_NAMED}|\d\d?[-/.](?:\d\d?|{_MONTH})[-/.]\d\d"
 _OFFSET = r":\d\d(?:\.\d+)?\s?(?:[AP]M\s?)?(?:Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)$"
+_LOCAL_TIME = r"[T\s,]+\d\d?:\d\d(?::\d\d(?:\.\d+)?)?\s?(?:[AP]M)?$"
 _NO_OFFSET = r"(?:Z|UTC|GMT|[+-]00(?::?00)?)$"
 _NEVER = re.compile(r"(?:\d\d?[-/. ]?(?:\d\d?[-/.]|[A-Za-z]+[-/. ]?))?(?:[29]999|4712)\b")
 _MOST_KNOWN = 2**15
@@ -113,6 +114,9 @@ class Calendar:
         """Yield texts with a format to try on them, the quickest first."""
         if self._pattern:
             yield texts, self._pattern
+            # One format serves a file in which only some dates have a time of day.
+            if day_pattern := re.sub(r"[T\s,]*%[HI].*", "", self._pattern):
+                yield texts.str.replace(_LOCAL_TIME, "", regex=True), day_pattern
         elif texts.str.match(_YEAR_LAST).any():
             order = r"\3-\2-\1" if self._is_day_first(name) else r"\3-\1-\2"
             texts = texts.str.replace(_YEAR_LAST, order, regex=True)

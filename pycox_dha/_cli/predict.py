@@ -1,5 +1,6 @@
 """`pycox-dha predict`: each row's risks, a chunk at a time."""
 
+import warnings
 from argparse import Namespace
 from collections.abc import Iterator
 
@@ -44,17 +45,20 @@ def run(args: Namespace) -> None:
             if active.any():
                 X = saved.covariates({name: chunk[name].take(active) for name in saved.columns})
                 query = saved.query(X, None if after is None else after[active])
-                risks[:, active] = _risks(query, horizons, level)
                 if after is not None:
                     n_late += int(
                         np.sum(after[active] + max(horizons) > query.source.times().max())
                     )
+                with warnings.catch_warnings():
+                    if n_late:  # which has its own warning, with the count
+                        warnings.filterwarnings("ignore", "Time .* is past the longest")
+                    risks[:, active] = _risks(query, horizons, level)
             n_rows, n_active = n_rows + len(active), n_active + int(active.sum())
             columns = [pa.array(values, mask=~active) for values in risks]
             yield pa.table([_ids(chunk, roles.id, file), *columns], [roles.id or "row", *names])
         if not n_active:
             raise ValueError(
-                f"All {n_rows:,} rows have ended or are yet to start, so none has a risk. "
+                f"All {n_rows:,} rows have ended or are yet to start, so none can be scored. "
                 "If the end is the last contact of those with no event, add --last-contact."
             )
 
@@ -69,7 +73,7 @@ def run(args: Namespace) -> None:
             UserWarning,
         )
     if n_active < n_rows:
-        print(f"{n_rows - n_active:,} rows have ended or are yet to start, and have no risk.")
+        print(f"{n_rows - n_active:,} rows have ended or are yet to start, and were not scored.")
 
 
 def _risks(query: Query, horizons: list[float], level: float | None) -> np.ndarray:

@@ -18,7 +18,7 @@ from pycox_dha._maths.breslow import Baseline
 AnyCurves = HazardCurves | StepCurves
 
 _KNOTS, _BINS = (0.05, 0.25, 0.5, 0.75, 0.95), 24  # quantiles of the event times
-_LEVEL, _SLOPE, _WAVE = 3.0, 0.5, 0.5  # prior deviations
+_INTERCEPT, _SLOPE, _WAVE = 3.0, 0.5, 0.5  # prior deviations
 _LEAST_SLOPE = 0.05  # so that the order of the risks is kept
 _SCORE_LIMITS = (1e-12, 1e12)
 _NUDGE = 1e-3  # of a standard error, by which derivatives are taken
@@ -182,7 +182,7 @@ def _solve(
     """
     n_causes, m = len(inside), by_bin.shape[1]
     prior = np.diag(np.append(np.full(m, _WAVE**2), _SLOPE**2))
-    prior[:m, :m] += _LEVEL**2
+    prior[:m, :m] += _INTERCEPT**2
     precision, coefficients = np.linalg.inv(prior), np.zeros((n_causes, m + 1))
     roots, subjects = np.empty((n_causes, m + 1, m + 1)), outcome.subjects
     at_exit = np.einsum("nm,mkn->kn", by_row, scores)

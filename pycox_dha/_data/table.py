@@ -19,11 +19,11 @@ from pycox_dha._data.columns import (
     refuse_misleading_text,
 )
 from pycox_dha._data.outcome import Outcome
-from pycox_dha._data.unfamiliar import UnfamiliarRowsWarning as UnfamiliarRowsWarning
-from pycox_dha._data.unfamiliar import warn_if_empty, warn_if_unseen
+from pycox_dha._data.unfamiliar import warn_if_empty, warn_if_outside, warn_if_unseen
 
 _MEDIAN_ROWS = 200_000  # a longer table takes its medians from a sample of this many rows
 _BLOCK_VALUES = 2**18
+_PROBED_ROWS = 200  # new rows whose numbers are compared with the training range
 _LARGEST = 1e15  # deviations, at which a number is held
 _MAX_LEVELS = 100  # dummies for one column
 _FEW_LEVELS, _MIN_CODED_ROWS = 24, 20  # with `codes`, more levels are numbered, and need more rows
@@ -59,7 +59,8 @@ class TableEncoder:
     if it had gaps. Text and categories become centred dummies, in which rare levels share one
     column, a gap is a level, and an unseen level reads as the average. What is learnt is kept as
     plain arrays, which are fast for one row and can be stored.
-    New rows with far more unseen levels or gaps than the training rows explain get a warning.
+    New rows with far more unseen levels or gaps than the training rows explain get a warning,
+    as do those whose numbers lie mostly outside the training range.
 
     Parameters
     ----------
@@ -72,9 +73,10 @@ class TableEncoder:
         a column of level numbers at the end of the matrix, with -1 for an unseen level.
     """
 
-    # These stand in for what a file of format 1 lacks: the training rows, and the numbers' means.
+    # These stand in for what a file of format 1 lacks: the training rows' count, means and ranges.
     n_rows_ = 100
     means_: np.ndarray | None = None
+    ranges_: np.ndarray | None = None
 
     def __init__(
         self, drop_first: bool = True, dtype: str = "float64", codes: bool = False
@@ -122,6 +124,8 @@ class TableEncoder:
                 share = self.gap_shares_[self.flagged_ == i].sum()
                 name = self.columns_[self.numeric_[i]]
                 warn_if_empty(name, n_gaps[i], len(frame), share, self.n_rows_)
+        if self.ranges_ is not None and len(frame) > 1:
+            self._check_ranges(matrix[:: 1 + len(frame) // _PROBED_ROWS], self.ranges_)
         for column in self.levels_:
             dummies = column["rows"].astype(self.dtype, copy=False)
             level = self._levels_of(frame.iloc[:, column["position"]], column)
@@ -228,6 +232,14 @@ class TableEncoder:
         out[:, width:] = gaps[:, self.flagged_] - self.gap_shares_
         return gaps.sum(axis=0)
 
+    def _check_ranges(self, matrix: np.ndarray, ranges: np.ndarray) -> None:
+        (median, factor), scaled = self.scaling_, matrix[:, : len(self.numeric_)]
+        low, high = (ranges - median) * factor * (1 + 1e-6)  # clear of the matrix's rounding
+        n_outside = np.count_nonzero((scaled < low) | (scaled > high), axis=0)
+        for i in (2 * n_outside > len(scaled)).nonzero()[0]:
+            name = self.columns_[self.numeric_[i]]
+            warn_if_outside(name, int(n_outside[i]), len(scaled), ranges[:, i], self.n_rows_)
+
     def _refuse_infinite(self, frame: pd.DataFrame, values: np.ndarray) -> np.ndarray:
         if (infinite := np.isinf(values).any(axis=0)).any():
             raise ValueError(
@@ -264,6 +276,8 @@ class TableEncoder:
             median = np.median(values, axis=0)
             # Skipping gaps is slow, so only the columns that have some pay for it.
             median[np.isnan(median)] = pd.DataFrame(values[:, np.isnan(median)]).median().fillna(0)
+            filled = np.where(np.isnan(values), median, values)
+            self.ranges_ = np.stack([filled.min(axis=0), filled.max(axis=0)])
             # One wild value must not push the others out of single precision's range.
             probe = np.sort(np.abs(np.nan_to_num(values[:: 1 + len(values) // 1000] - median)), 0)
             usual = probe[len(probe) * 3 // 4]

@@ -13,7 +13,7 @@ _FEW_ROWS = 5  # fewer than this show nothing
 
 
 class UnfamiliarRowsWarning(UserWarning):
-    """New rows hold levels or gaps that the training rows give no reason to expect."""
+    """New rows hold levels, gaps or numbers that the training rows give no reason to expect."""
 
 
 def warn_if_unseen(
@@ -58,6 +58,17 @@ def warn_if_empty(name: Hashable, n_gaps: int, n_rows: int, share: float, n_trai
             f"{f'{100 * share:.2g}%' if share else 'none'} of the training rows. A gap is "
             "filled in, so these predictions hardly use the column. Check how it was read or "
             "joined, or fit again without it.",
+            UnfamiliarRowsWarning,
+        )
+
+
+def warn_if_outside(name: Hashable, n_outside: int, n_rows: int, ends: Any, n_trained: int) -> None:
+    """Warn of a column of numbers that now lies mostly outside the training range, `ends`."""
+    if n_outside >= _FEW_ROWS and _is_too_many(n_outside, n_rows, 4 / n_trained):
+        warn(
+            f"Column {name!r} lies outside its training range, {ends[0]:.4g} to {ends[1]:.4g}, in "
+            f"{n_outside / n_rows:.0%} of the rows. The model knows nothing of such values. Check "
+            "the column's unit, or fit again.",
             UnfamiliarRowsWarning,
         )
 

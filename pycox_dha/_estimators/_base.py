@@ -24,6 +24,7 @@ from pycox_dha._data.subjects import repeat
 from pycox_dha._data.table import TableEncoder, as_frame, refuse_outcome_columns
 from pycox_dha._estimators._fitted import TableModel
 from pycox_dha._maths.concordance import harrell
+from pycox_dha._maths.threads import one_blas_thread
 
 Seed = int | np.random.RandomState | None
 
@@ -48,6 +49,7 @@ class SurvivalEstimator(IntervalMethods, SurvivalAnalysisMixin, BaseEstimator):
     gamma_: float
     _fitted: TableModel
 
+    @one_blas_thread()
     def fit(
         self,
         X: Any,
@@ -111,7 +113,7 @@ class SurvivalEstimator(IntervalMethods, SurvivalAnalysisMixin, BaseEstimator):
 
     @property
     def encoder_(self) -> TableEncoder:
-        """What turns a table into the model's matrix: it imputes, scales and codes levels."""
+        """What turns a table into the model's matrix, by imputing, scaling and coding levels."""
         return self._fitted.encoder
 
     @property

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple, fields
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,6 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted
 from sksurv.functions import StepFunction
-from threadpoolctl import ThreadpoolController
 
 from pycox_dha._data.checks import check_aligned, check_count, listed
 from pycox_dha._data.outcome import Outcome, as_outcome
@@ -22,8 +20,6 @@ from pycox_dha._layers.fitting import LAYERS, Options, fit_layers
 from pycox_dha._layers.model import LayeredHazard
 from pycox_dha._layers.summary import Record, as_text
 from pycox_dha._maths.weights import Gamma, HarmonicWeights
-
-_thread_pools = cache(ThreadpoolController)  # finding them takes 10 ms
 
 
 class SmoothFunction(StepFunction):
@@ -108,7 +104,7 @@ class DHASurvivalAnalysis(SurvivalEstimator):
 
     @property
     def model_(self) -> LayeredHazard:
-        """The fitted log hazard. Its parts are not public: `layers_` describes them."""
+        """The fitted log hazard. Its parts are not public, but `layers_` describes them."""
         return self._fitted.model.hazard
 
     @property
@@ -370,11 +366,8 @@ class DHASurvivalAnalysis(SurvivalEstimator):
         order, outcome = arrange([matrix], outcome)
         if (n_subjects := outcome.n_subjects) < 5:
             raise ValueError(f"DHA needs at least 5 subjects, but n_samples={n_subjects}.")
-        # The products are small, and NumPy's, SciPy's and torch's threads would wait on each other.
-        with _thread_pools().limit(limits=1, user_api="blas"):
-            hazard, errors, records, gamma = fit_layers(
-                matrix[order], encoder.layout(), outcome, options
-            )
+        layout = encoder.layout()
+        hazard, errors, records, gamma = fit_layers(matrix[order], layout, outcome, options)
         others = {"gamma_": gamma, "_records": records, "_ranked": ranked}
         return LayeredModel(hazard, errors), others
 

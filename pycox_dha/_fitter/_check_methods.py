@@ -99,7 +99,7 @@ class CheckMethods:
         plot_n_bootstraps: int = 15,
         columns: Iterable[Hashable] | None = None,
         raise_on_fail: bool = False,
-    ) -> list[list[Axes]]:
+    ) -> "list[list[Axes]]":
         """Print lifelines' check of proportional hazards, for the unweighted fit.
 
         Under the harmonic weights that test would reject too often.

@@ -24,6 +24,7 @@ from pycox_dha._fitter._progress import Progress
 from pycox_dha._fitter._sample import Roles, Sample
 from pycox_dha._fitter._strength import Support, solve_as_given, solve_as_supported
 from pycox_dha._fitter._subjects import FEW_UNITS, warn_if_recurrent
+from pycox_dha._maths.threads import one_blas_thread
 from pycox_dha._maths.weights import Gamma, HarmonicWeights
 
 
@@ -127,6 +128,7 @@ class Fit:
         return cls(**state)
 
 
+@one_blas_thread()
 def run_fit(
     df: pd.DataFrame,
     settings: Settings,

@@ -21,6 +21,7 @@ from pycox_dha._fitter._progress import Progress
 from pycox_dha._fitter._sample import Sample, column_codes
 from pycox_dha._maths.partial_likelihood import PartialLikelihood, Ties
 from pycox_dha._maths.risk_sets import RiskSets, group_sums
+from pycox_dha._maths.threads import one_blas_thread
 from pycox_dha._maths.weights import AUTO_GAMMAS, HarmonicWeights
 
 _LEAST_PENALIZER = 1e-6  # lets a fold do without a rare level, or without its events
@@ -37,6 +38,7 @@ class _HeldOut(NamedTuple):
     scores: np.ndarray
 
 
+@one_blas_thread()
 def gamma_path(
     fit: Fit,
     df: pd.DataFrame,

@@ -242,7 +242,7 @@ class HarmonicCoxFitter(PredictionMethods, SummaryMethods, CheckMethods, _host.C
 
     @property
     def strata(self) -> Columns:
-        """The strata of the last fit, or else the constructor's: None, a column or a list."""
+        """The strata of the last fit, or else the constructor's, as None, a column or a list."""
         columns = self._fit.roles.strata if "_fit" in vars(self) else self._default_strata
         return list(columns) if len(columns) > 1 else next(iter(columns), None)
 

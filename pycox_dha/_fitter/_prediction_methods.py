@@ -24,7 +24,7 @@ class PredictionMethods(IntervalMethods):
 
     @property
     def baseline_cumulative_hazard_(self) -> pd.DataFrame:
-        """The cumulative hazard at the mean covariates: a row a time, and a column a stratum."""
+        """The cumulative hazard at the mean covariates, by time (rows) and stratum (columns)."""
         return _predict.baseline_table(self._fit, "baseline cumulative hazard")
 
     @property
@@ -35,7 +35,7 @@ class PredictionMethods(IntervalMethods):
 
     @property
     def baseline_survival_(self) -> pd.DataFrame:
-        """The survival at the mean covariates: a row a time, and a column a stratum."""
+        """The survival at the mean covariates, by time (rows) and stratum (columns)."""
         return np.exp(-_predict.baseline_table(self._fit, "baseline survival"))
 
     def predict_log_partial_hazard(self, X: object) -> pd.Series:

@@ -158,9 +158,9 @@ class SummaryMethods:
         self,
         columns: Sequence[Hashable] | None = None,
         hazard_ratios: bool = False,
-        ax: Axes | None = None,
+        ax: "Axes | None" = None,
         **style: object,
-    ) -> Axes:
+    ) -> "Axes":
         """Draw lifelines' forest plot of the coefficients and their intervals.
 
         Parameters
@@ -191,7 +191,7 @@ class SummaryMethods:
         plot_baseline: bool = True,
         y: str = "survival_function",
         **kwargs: object,
-    ) -> Axes | list[Axes]:
+    ) -> "Axes | list[Axes]":
         """Draw curves for chosen values of some columns, with the rest at their median or mode.
 
         Parameters

@@ -12,7 +12,7 @@ from pycox_dha._layers.likelihood import Residual
 from pycox_dha._layers.perceptrons import Perceptrons, Ramps, forward
 from pycox_dha._layers.shapes import Shapes
 from pycox_dha._torch.layers import dropout_mask
-from pycox_dha._torch.modes import training
+from pycox_dha._torch.modes import threads_for, training
 from pycox_dha._training.ranks import default_device
 
 _WIDTH, _DROPOUT = 64, 0.2
@@ -63,7 +63,8 @@ def train(
     n_held = min(*map(len, untaught), _HELD_ROWS // n_members)
     held = take(tensor(np.stack([own[np.arange(n_held) * len(own) // n_held] for own in untaught])))
     size = int(np.clip(3 * np.sqrt(len(matrix)), 64, 2048))
-    with training(seed, where):
+    work = n_members * size * (len(columns) + _WIDTH) * _WIDTH
+    with training(seed, where), threads_for(work):
         live = _initial(n_members, len(columns), n_causes * len(waves), where)
         optimizer = torch.optim.AdamW(live, 0.007, weight_decay=0.05, fused=True)
         average, best = ([p.detach().clone() for p in live] for _ in range(2))

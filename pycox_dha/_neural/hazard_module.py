@@ -1,6 +1,7 @@
 """Any pycox-style net as a function of covariates and many times."""
 
 import inspect
+from annotationlib import Format
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ class HazardModule(nn.Module):
     """The user's `net`, and what DHA adds: a `head` if it takes no time, `stretches` at jumps."""
 
     def __init__(
-        self, net: nn.Module, head: nn.Module | None, stretches: nn.Module | None, n_causes: int
+        self, net: nn.Module, head: Head | None, stretches: Stretches | None, n_causes: int
     ) -> None:
         super().__init__()
         self.net, self.head, self.stretches, self.n_causes = net, head, stretches, n_causes
@@ -31,7 +32,8 @@ class HazardModule(nn.Module):
         """The first weights that see the subject alone, if our own layers take the time."""
         if self.head is not None:
             return self.head.proportional.weight
-        return net.first.weight if isinstance(net := plain(self.net), SplitNet) else None
+        net = plain(self.net)
+        return net.first.get_parameter("weight") if isinstance(net, SplitNet) else None
 
     def forward(
         self, inputs: Inputs, times: Tensor, interpolation: Interpolation | None = None
@@ -128,7 +130,9 @@ class Stretches(nn.Module):
 
 def takes_time(net: nn.Module, n_inputs: int) -> bool:
     """Tell ``net(*inputs, time)`` from ``net(*inputs)`` by the arguments of `forward`."""
-    parameters = inspect.signature(net.forward).parameters.values()
+    # As text, since an annotation may name what is imported only for type checking.
+    signature = inspect.signature(net.forward, annotation_format=Format.STRING)
+    parameters = signature.parameters.values()
     positional: list[Any] = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
     required = sum(p.default is p.empty for p in positional)
     if required == n_inputs + 1:
@@ -137,6 +141,6 @@ def takes_time(net: nn.Module, n_inputs: int) -> bool:
         return n_inputs < len(positional) and positional[n_inputs].name in _TIME_NAMES
     raise TypeError(
         f"Cannot tell whether the net takes time: there are {n_inputs} input(s), and its forward "
-        f"is {inspect.signature(net.forward)}. Pass net_takes_time=True if it is called as "
+        f"is {signature}. Pass net_takes_time=True if it is called as "
         "net(*inputs, time), or False if as net(*inputs)."
     )

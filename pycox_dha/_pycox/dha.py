@@ -136,7 +136,7 @@ class DHA(PrivateMethods, NeuralModel):
 
     @property
     def duration_index(self) -> np.ndarray:
-        """The default times: fine where events are dense, from 0 to the end of follow-up."""
+        """The default times, from 0 to the end of follow-up, closest where events are dense."""
         return self._objective.scale.index.copy()
 
     @duration_index.setter

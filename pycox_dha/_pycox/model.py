@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from pycox_dha._data.checks import check_count
+from pycox_dha._maths.threads import one_blas_thread
 from pycox_dha._maths.weights import Gamma
 from pycox_dha._neural import net_files
 from pycox_dha._neural.net_files import File
@@ -23,7 +24,14 @@ from pycox_dha._pycox.arguments import with_shared_arguments
 from pycox_dha._pycox.batches import as_batch, as_data, loader, metric_arguments
 from pycox_dha._pycox.callbacks import Callbacks, Session, named_metrics, start_log
 from pycox_dha._pycox.predictions import Predictions
-from pycox_dha._torch.modes import evaluating, full_precision, plain, plain_name, training
+from pycox_dha._torch.modes import (
+    evaluating,
+    full_precision,
+    plain,
+    plain_name,
+    threads_for,
+    training,
+)
 from pycox_dha._training import feeds
 from pycox_dha._training.batches import Batch, MemoryBatches, StreamBatches
 from pycox_dha._training.objective import Objective, as_pair
@@ -93,7 +101,7 @@ class NeuralModel(Predictions, pycox.models.base.SurvBase):
 
     @property
     def module(self) -> nn.Module:
-        """Everything that is trained: `net`, and any layers that the model added."""
+        """Everything that is trained, which is `net` and any layers that the model added."""
         return self._objective.module
 
     @property
@@ -192,7 +200,8 @@ class NeuralModel(Predictions, pycox.models.base.SurvBase):
                 needs_validation=epochs is None or hooks.need_validation,
             )
             self._check_target(target, adapted=True)
-            return self._train(feed, ranks, epochs, hooks, verbose, metrics, early_stopping)
+            with threads_for(feed.work):
+                return self._train(feed, ranks, epochs, hooks, verbose, metrics, early_stopping)
 
     def fit_dataloader(
         self,
@@ -223,7 +232,8 @@ class NeuralModel(Predictions, pycox.models.base.SurvBase):
             )
         with self._fitting(ranks):
             feed = feeds.from_stream(self._objective, ranks, dataloader, val_dataloader)
-            return self._train(feed, ranks, epochs, hooks, verbose, metrics, early_stopping)
+            with threads_for(feed.work):
+                return self._train(feed, ranks, epochs, hooks, verbose, metrics, early_stopping)
 
     def lr_finder(
         self,
@@ -275,7 +285,7 @@ class NeuralModel(Predictions, pycox.models.base.SurvBase):
             objective.split_seed = first if objective.split_seed is None else objective.split_seed
             seed = first + ranks.rank
         undone = optimizers.undone_on_error(self, objective)
-        with undone, training(seed, self.device):
+        with undone, training(seed, self.device), one_blas_thread():
             yield
 
     def _train(

@@ -16,7 +16,7 @@ from pycox_dha._storage.files import replacing
 
 
 def report(
-    models: Model | Mapping[Hashable, Model],
+    models: Model | Mapping[Any, Model],
     X: Rows,
     y: object,
     path: str | os.PathLike[str],

@@ -67,7 +67,7 @@ def drift_grid(frame: pd.DataFrame, training: dict[Hashable, Profile]) -> tuple[
     if len(lines) > _MOST_COLUMNS:
         remarks.append(f"These are {_MOST_COLUMNS} of {len(lines):,} columns, by drift and gaps.")
         lines = sorted(lines, key=lambda line: -line[0])[:_MOST_COLUMNS]
-    header = ["Column", "Here", "Gaps here", "In training", "Gaps in training", "Drift"]
+    header = ["Column", "Here", "Missing here", "In training", "Missing in training", "Drift"]
     if not training:
         remarks.append("Nothing is known of the training rows. Give them as X_train to see drift.")
     width = len(header) if training else 3

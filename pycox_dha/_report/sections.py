@@ -17,7 +17,7 @@ from pycox_dha._scoring._hosts import Model, Rows, take_rows
 from pycox_dha._scoring._intervals import interval, observed_interval
 from pycox_dha._scoring._metrics import METRICS
 from pycox_dha._scoring._net_benefit import net_benefit_table
-from pycox_dha._scoring._plan import event_times
+from pycox_dha._scoring._plan import event_times, round_times
 from pycox_dha._scoring._results import reference_of
 from pycox_dha._scoring._score import score_table
 from pycox_dha._scoring._validation import prepare
@@ -46,7 +46,7 @@ class Contents:
 
     def __init__(
         self,
-        models: Mapping[Hashable, Model],
+        models: Mapping[Any, Model],
         X: Rows,
         y: object,
         times: ArrayLike | None,
@@ -58,7 +58,7 @@ class Contents:
         self._models, self._X, self._level = models, X, level
         given = None if times is None else as_times(times)
         rows, sources = prepare(models, X, y, given, reference, **asked)
-        self._times = _round_times(event_times(rows.outcome)) if given is None else np.unique(given)
+        self._times = round_times(event_times(rows.outcome)) if given is None else np.unique(given)
         if given is None and rows.after is not None:  # Times left are rounded to the horizons.
             rows, sources = prepare(models, X, y, self._times, reference, **asked)
         self._rows, self._sources, self._reference = rows, sources, reference_of(models, reference)
@@ -92,9 +92,7 @@ class Contents:
         facts["Rows with no event"] = int(np.sum(outcome.events == 0))
         lines = [[Cell(name), Cell(f"{count:,}")] for name, count in facts.items()]
         low, middle, high = map(number, np.quantile(outcome.exits, [0.25, 0.5, 0.75]))
-        lines.append(
-            [Cell("Median time to a row's end"), Cell(middle, f"middle half: {low} to {high}")]
-        )
+        lines.append([Cell("Median time observed"), Cell(middle, f"middle half: {low} to {high}")])
         grids, remarks = [Grid("", [], lines)], []
         if rows.after is not None:
             remarks.append(
@@ -114,8 +112,9 @@ class Contents:
             grids.append(Grid("", header, lines))
             remarks.append(f"Censoring weights: {rows.note}.")
         guide = (
-            "The rows that the models were tried on. A score is only as sure as its events and its "
-            "rows still at risk are many. Excluded rows could never have been followed so long."
+            "The rows that the models were tried on. A score is less sure where there are few "
+            "events, or few rows still at risk. Excluded rows could never have been followed so "
+            "long."
         )
         return Section("The cohort", guide, grids, [], remarks)
 
@@ -136,7 +135,7 @@ class Contents:
             "the shift from the training rows in standard deviations, and is marked from 0.25 if "
             "chance cannot explain it. It is no fault in itself, but may explain poor calibration."
         )
-        yield Section("Gaps and drift", guide, [grid], [], remarks)
+        yield Section("Missing values and drift", guide, [grid], [], remarks)
 
     def _scores(self) -> Section:
         table, grids = self.scores, []
@@ -181,9 +180,9 @@ class Contents:
                 table = table[table["risk_group"].isna() | (table["n"] >= LEAST_ROWS)]
             pictures.append(picture(self._caption(cause, time), plotting.plot_calibration, table))
         guide = (
-            "People who are given a risk should go on to have it, so a curve should follow the "
-            "diagonal. Above it the model understates the risk. Trust the curve where the strip "
-            "beneath it shows many people."
+            "Of those given a risk of 20%, a fifth should have the event, so a curve should "
+            "follow the diagonal. Above it the model understates the risk. Trust the curve where "
+            "the strip beneath it shows many people."
         )
         return Section("Calibration", guide, [], pictures, [])
 
@@ -301,11 +300,3 @@ class Contents:
 
     def _caption(self, cause: int, time: float) -> str:
         return f"Risk{self._of(cause)} by time {time:g}"
-
-
-def _round_times(events: np.ndarray) -> np.ndarray:
-    """Return the quartiles of the event times, rounded down to two digits."""
-    quartiles = np.quantile(events, [0.25, 0.5, 0.75], method="inverted_cdf")
-    units = 10 ** (np.floor(np.log10(quartiles.clip(1e-300))) - 1)
-    rounded = [float(f"{value:.2g}") for value in np.floor(quartiles / units + 1e-9) * units]
-    return np.unique(np.minimum(rounded, quartiles))

@@ -1,6 +1,7 @@
 """Predicted against observed risk at a horizon."""
 
 from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -21,7 +22,7 @@ _TAIL = 0.005  # of the rows at either end, over which the curve is not drawn
 
 
 def calibration(
-    model: Model | Mapping[Hashable, Model],
+    model: Model | Mapping[Any, Model],
     X: Rows,
     y: object,
     times: ArrayLike | None = None,
@@ -46,7 +47,7 @@ def calibration(
         The held-out covariates, as the model takes them. Predictions need them only for the
         censoring weights.
     y : n rows
-        The held-out outcome, in any form that `score` takes but start-stop rows and intervals.
+        The held-out outcome, in any form that `score` takes but start-stop rows and visits.
     times : optional
         One or more horizons. The default is the median event time in `y`.
     n_groups

@@ -33,7 +33,7 @@ _LEAST_EXITS = 20  # of each kind, among fewer of which a column can look like a
 
 
 def compare(
-    models: Mapping[Hashable, Model],
+    models: Mapping[Any, Model],
     X: Rows,
     y: object,
     *,
@@ -118,7 +118,7 @@ def compare(
 class Comparison(NamedTuple):
     """Everything that the folds of one comparison share."""
 
-    models: Mapping[Hashable, Model]
+    models: Mapping[Any, Model]
     X: Rows
     outcome: Outcome
     splits: list[Split]
@@ -170,7 +170,7 @@ def noted(action: str, fold: int) -> Iterator[None]:
 
 
 def prepare_comparison(
-    models: Mapping[Hashable, Model],
+    models: Mapping[Any, Model],
     X: Rows,
     y: object,
     cv: Folds,

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from pycox_dha._data.checks import as_numbers, check_finite
+from pycox_dha._data.checks import as_numbers, check_finite, listed
 from pycox_dha._scoring._hosts import (
     PYCOX_PROPORTIONAL,
     Model,
@@ -177,7 +177,16 @@ def _from_lifelines(model: Model, X: Rows, times: np.ndarray, **asked: np.ndarra
         steps = model.baseline_cumulative_hazard_.index.to_numpy(float)
         times = index = np.unique(steps[np.r_[0, step_at(steps, times).clip(0), -1]])
     # Fresh labels undo the regrouping by stratum, also where the user's are duplicated.
-    surv = model.predict_survival_function(X.reset_index(drop=True), times=times, **asked)
+    try:
+        surv = model.predict_survival_function(X.reset_index(drop=True), times=times, **asked)
+    except ValueError as error:
+        # A formula drops rows with a gap, and lifelines then fails on the lengths.
+        if "Length of values" not in str(error) or not (gaps := X.isna().any()).any():
+            raise
+        raise ValueError(
+            f"{type(model).__name__} cannot predict rows with missing values, and X has some in "
+            f"{listed(X.columns[gaps])}. Fill them in, or leave those rows out."
+        ) from error
     values = surv.sort_index(axis=1).to_numpy()
     if comes_from(model, "lifelines", _IGNORES_TIMES):
         # An additive hazard can be negative.

@@ -1,6 +1,7 @@
 """Recognise, unwrap and feed other packages' models without importing those packages."""
 
 import inspect
+from annotationlib import Format
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -41,7 +42,7 @@ def comes_from(model: object, package: str, *names: str) -> bool:
 
 def accepts(function: Callable[..., object], keyword: str) -> bool:
     """Tell whether `function` has a parameter called `keyword`."""
-    return keyword in inspect.signature(function).parameters
+    return keyword in inspect.signature(function, annotation_format=Format.STRING).parameters
 
 
 def unwrap(model: Model, X: Rows) -> tuple[Model, Rows]:

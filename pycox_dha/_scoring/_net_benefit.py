@@ -1,6 +1,7 @@
 """Decision curves: what acting on a model's risks would gain."""
 
 from collections.abc import Hashable, Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,7 @@ from pycox_dha._scoring._validation import CensoringChoice, Validation, prepare
 
 
 def net_benefit(
-    model: Model | Mapping[Hashable, Model],
+    model: Model | Mapping[Any, Model],
     X: Rows,
     y: object,
     time: float,
@@ -46,7 +47,7 @@ def net_benefit(
         The held-out covariates, as the model takes them. Predictions need them only for the
         censoring weights.
     y : n rows
-        The held-out outcome, in any form that `score` takes but start-stop rows and intervals.
+        The held-out outcome, in any form that `score` takes but start-stop rows and visits.
     time
         The horizon. An array of predictions is for this time.
     thresholds : optional

@@ -118,3 +118,11 @@ def _event_quartiles(outcome: Outcome, limit: float) -> np.ndarray:
 def event_times(outcome: Outcome) -> np.ndarray:
     """Return the times of the events that count."""
     return outcome.durations[outcome.events * outcome.weights_or_one > 0]
+
+
+def round_times(events: np.ndarray) -> np.ndarray:
+    """Return the quartiles of the event times, rounded down to two digits."""
+    quartiles = np.quantile(events, [0.25, 0.5, 0.75], method="inverted_cdf")
+    units = 10 ** (np.floor(np.log10(quartiles.clip(1e-300))) - 1)
+    rounded = [float(f"{value:.2g}") for value in np.floor(quartiles / units + 1e-9) * units]
+    return np.unique(np.minimum(rounded, quartiles))

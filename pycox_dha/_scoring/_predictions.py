@@ -11,7 +11,7 @@ import pandas as pd
 
 from pycox_dha._curves.query import Query
 from pycox_dha._data.checks import as_numbers, as_pandas, warn_past_follow_up
-from pycox_dha._data.table import UnfamiliarRowsWarning
+from pycox_dha._data.unfamiliar import UnfamiliarRowsWarning
 from pycox_dha._scoring._host_curves import (
     EventFree,
     can_condition,

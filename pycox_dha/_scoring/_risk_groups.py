@@ -1,6 +1,7 @@
 """Several models, compared within groups of low to high risk."""
 
 from collections.abc import Hashable, Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,7 +20,7 @@ from pycox_dha._scoring._validation import CensoringChoice
 
 
 def compare_risk_groups(
-    models: Mapping[Hashable, Model],
+    models: Mapping[Any, Model],
     X: Rows,
     y: object,
     *,
@@ -48,7 +49,7 @@ def compare_risk_groups(
         Raw covariates: a pandas, polars or pyarrow table, or an array. Dates serve the censoring
         weights alone, unless a pipeline, a formula or an estimator of your own reads them.
     y : n rows
-        The outcome, in any form that `score` takes but start-stop rows and intervals.
+        The outcome, in any form that `score` takes but start-stop rows and visits.
     group_by : optional
         By default, boosted trees fitted on each fold's training rows set the groups. The name of
         one of `models` uses that model's risk of any event at the middle horizon. This handicaps

@@ -1,6 +1,7 @@
 """Scores of fitted models, with intervals and paired differences."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -20,7 +21,7 @@ from pycox_dha._scoring._validation import CensoringChoice, Validation, prepare
 
 
 def score(
-    model: Model | Mapping[Hashable, Model],
+    model: Model | Mapping[Any, Model],
     X: Rows,
     y: object,
     *,
@@ -63,7 +64,7 @@ def score(
         Any of ``uno_c``, ``brier``, ``auc``, ``integrated_brier``, ``c_index``, ``antolini_c``,
         ``log_likelihood``, ``ipa``, ``observed_expected``, ``calibration_slope`` and ``ici``. The
         default is all that are valid for the outcome and the model. Competing risks rule out
-        ``c_index`` and ``antolini_c``. Start-stop rows and intervals allow only the likelihood.
+        ``c_index`` and ``antolini_c``. Start-stop rows and visits allow only the likelihood.
     reference : optional
         The name of the model that the others in a dict are compared with. The default is the first.
     censoring

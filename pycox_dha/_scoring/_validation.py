@@ -362,7 +362,7 @@ def _continues(entry: np.ndarray, exits: np.ndarray) -> bool:
 
 
 def prepare(
-    model: Model | Mapping[Hashable, Model],
+    model: Model | Mapping[Any, Model],
     X: Rows,
     y: object,
     times: np.ndarray | None,

@@ -61,9 +61,9 @@ def save_with_roles(model: object, path: str | os.PathLike[str], roles: dict | N
 
 def load(
     path: str | os.PathLike[str],
-    net: torch.nn.Module | None = None,
+    net: "torch.nn.Module | None" = None,
     *,
-    device: torch.device | str | None = None,
+    device: "torch.device | str | None" = None,
 ) -> Any:
     """Read a model that `save` wrote. No code from the file runs.
 

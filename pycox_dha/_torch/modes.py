@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+_SHARED_WORK = 2e7  # below this a second thread gains nothing, and on busy cores costs threefold
+
 
 @contextmanager
 def evaluating(module: nn.Module, enabled: bool = True) -> Iterator[None]:
@@ -52,6 +54,17 @@ def training(seed: int | None, device: torch.device) -> Iterator[None]:
         torch.enable_grad(),
     ):
         yield
+
+
+@contextmanager
+def threads_for(work: float) -> Iterator[None]:
+    """Use one thread if each step's `work`, in rows times weights, is too little to share."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(before if work > _SHARED_WORK else 1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def plain(net: nn.Module) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import ArrayLike
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from pycox_dha._curves.scope import Scope
@@ -31,6 +31,7 @@ class Feed(NamedTuple):
     val: Iterable[Batch] | None
     rows: Iterable[Rows]
     steps: int  # in an epoch
+    work: float  # of a step, in rows times weights
 
 
 @torch.no_grad()
@@ -76,9 +77,8 @@ def from_memory(
     least = (objective.least_batch_size - 1) * ranks.size + 1
     size = math.ceil(check_count(size, "batch_size", least) / ranks.size)
     batches = MemoryBatches(encoded, train[mine], size, shuffle)
-    return Feed(
-        batches, val, [rows if ranks.size == 1 else rows.take(mine)], _steps(len(batches), ranks)
-    )
+    own = [rows if ranks.size == 1 else rows.take(mine)]
+    return Feed(batches, val, own, _steps(len(batches), ranks), _work(objective, inputs, size))
 
 
 def from_stream(
@@ -105,7 +105,8 @@ def from_stream(
         )
     _adapt(objective, ranks.gather((inputs, outcomes.result()[0])), ranks)
     rows = StreamBatches(loader, objective.read)
-    return Feed(batches, val, rows, _steps(outcomes.n_batches, ranks))
+    work = _work(objective, inputs, outcomes.n_rows / outcomes.n_batches)
+    return Feed(batches, val, rows, _steps(outcomes.n_batches, ranks), work)
 
 
 def people(
@@ -161,6 +162,13 @@ def _steps(n_batches: int, ranks: Ranks) -> int:
     if not min(counts):
         raise ValueError("There are too few rows to give every process a batch.")
     return max(counts)
+
+
+def _work(objective: Objective, inputs: Inputs, batch_size: float) -> float:
+    if any(x.ndim > 2 or (x.ndim == 2 and not x.is_floating_point()) for x in leaves(inputs)):
+        return math.inf  # an image or a sequence meets each weight many times
+    weights = objective.module.parameters()
+    return batch_size * sum(p.numel() for p in weights if not nn.parameter.is_lazy(p))
 
 
 def _digest(inputs: Inputs, outcome: Outcome) -> bytes:

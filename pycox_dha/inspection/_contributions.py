@@ -29,7 +29,7 @@ def contributions(
     cause: int | None = None,
     n_samples: int = 48,
     random_state: int | np.random.Generator | None = 0,
-) -> shap.Explanation:
+) -> "shap.Explanation":
     """Split each row's risk by one `time`, less the mean risk, among its columns.
 
     The parts are Shapley values. A background row turns into the row a column at a time, in a

@@ -20,7 +20,8 @@ from pycox_dha._data.checks import (
     select_columns,
 )
 from pycox_dha._data.columns import is_known
-from pycox_dha._data.table import UnfamiliarRowsWarning, as_frame
+from pycox_dha._data.table import as_frame
+from pycox_dha._data.unfamiliar import UnfamiliarRowsWarning
 from pycox_dha._scoring._hosts import Model, Rows, columns_read, comes_from, unwrap
 from pycox_dha._scoring._predictions import Predictions
 
