@@ -9,7 +9,7 @@ import torch
 from numpy.polynomial import chebyshev
 from torch import Tensor
 
-SIZES = (4, 5, 6, 8, 11, 16)
+SIZES = (4, 5, 6, 7, 8, 11, 16, 24)
 TOLERANCE = 0.005  # of the net's output, which is the log hazard or moves it by less
 
 
