@@ -32,7 +32,7 @@ class HazardCurves:
     def __init__(self, scale: TimeScale, rates: np.ndarray) -> None:
         self.scale, self.rates = scale, rates
         self.origin, self.follow_up = scale.origin, scale.follow_up
-        self._total = rates[..., 0] if rates.shape[2] == 1 else rates.sum(axis=2)
+        self._total = rates[..., 0] if rates.shape[2] == 1 else _over_causes(rates)
         self._steps = np.diff(scale.nodes)
 
     def hazard(self, times: np.ndarray) -> np.ndarray:
@@ -87,7 +87,7 @@ class HazardCurves:
         if start is not None:
             edges = np.maximum(edges - self.cumulative_hazard(start), 0)
         shares = self._shares
-        ending = shares[..., terminal].sum(axis=2)
+        ending = _over_causes(shares, terminal)
         whole = np.diff(edges, axis=0)
         ended = _running(ending[:-1] * whole)
 
@@ -197,7 +197,7 @@ class HazardCurves:
     def _shares(self) -> np.ndarray:
         """Each cause's share of the hazard in each cell. The last lies past the follow-up."""
         sums = np.concatenate([self.rates[:-1] + self.rates[1:], self.rates[-1:]])
-        return sums / sums.sum(axis=2, keepdims=True)
+        return sums / _over_causes(sums)[..., None]
 
     @cached_property
     def _stacked(self) -> np.ndarray:
@@ -217,6 +217,12 @@ class HazardCurves:
         cell = np.searchsorted(nodes[1:-1], clock, side="right")
         part = ((clock - nodes[cell]) / self._steps[cell]).clip(0, 1)
         return cell, part, np.maximum(clock - nodes[-1], 0)
+
+
+def _over_causes(values: np.ndarray, chosen: np.ndarray | None = None) -> np.ndarray:
+    """Sum the last axis where `chosen`. NumPy's own sum is ten times as slow on so short a one."""
+    causes = range(values.shape[-1]) if chosen is None else np.flatnonzero(chosen)
+    return sum((values[..., k] for k in causes), np.zeros(values.shape[:-1]))
 
 
 def _rows(table: np.ndarray, cell: np.ndarray) -> np.ndarray:
