@@ -1,6 +1,5 @@
 """What `DHA` and `HarmonicCoxPH` share: torchtuples' interface over an `Objective`."""
 
-import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,18 +16,15 @@ from torch.utils.data import DataLoader
 from pycox_dha._data.checks import check_count
 from pycox_dha._maths.threads import one_blas_thread
 from pycox_dha._maths.weights import Gamma
-from pycox_dha._neural import net_files
-from pycox_dha._neural.net_files import File
 from pycox_dha._pycox import optimizers, pycox
 from pycox_dha._pycox.arguments import with_shared_arguments
 from pycox_dha._pycox.batches import as_batch, as_data, loader, metric_arguments
 from pycox_dha._pycox.callbacks import Callbacks, Session, named_metrics, start_log
+from pycox_dha._pycox.files import Files
 from pycox_dha._pycox.predictions import Predictions
 from pycox_dha._torch.modes import (
     evaluating,
     full_precision,
-    plain,
-    plain_name,
     threads_for,
     training,
 )
@@ -37,7 +33,6 @@ from pycox_dha._training.batches import Batch, MemoryBatches, StreamBatches
 from pycox_dha._training.objective import Objective, as_pair
 from pycox_dha._training.ranks import Ranks, default_device
 from pycox_dha._training.trainer import Means, Scores, Trainer
-from pycox_dha._training.weights import copy_weights
 
 Device = torch.device | str | int | None
 Hooks = Sequence[tt.cb.Callback] | Mapping[str, tt.cb.Callback] | None
@@ -45,10 +40,10 @@ Metrics = Mapping[str, Callable[..., Tensor]] | Sequence[Callable[..., Tensor]] 
 
 
 @with_shared_arguments
-class NeuralModel(Predictions, pycox.models.base.SurvBase):
-    """Trains, scores and stores an objective, in pycox's terms."""
+class NeuralModel(Predictions, Files, pycox.models.base.SurvBase):
+    """Trains and scores an objective, in pycox's terms."""
 
-    _KIND: str
+    _objective: Objective
     _session: Session | None = None  # during a fit
 
     def __init__(
@@ -475,102 +470,11 @@ class NeuralModel(Predictions, pycox.models.base.SurvBase):
             result = {name: np.array([float(scores[name]) for scores in each]) for name in result}
         return result if numpy else {name: torch.tensor(value) for name, value in result.items()}
 
-    # Files
-
-    def save_model_weights(self, path: File, **kwargs: Any) -> None:
-        """Save the weights and all else that predictions need.
-
-        Parameters
-        ----------
-        **kwargs
-            Passed to `torch.save`.
-        """
-        if self._session is not None and path in self._session.checkpoints:
-            self._session.checkpoints[path] = copy_weights(self.module)
-        else:
-            net_files.write(path, self._KIND, self._state(), **kwargs)
-
-    def load_model_weights(self, path: File, **kwargs: Any) -> None:
-        """Load a file of `save_model_weights`.
-
-        Parameters
-        ----------
-        **kwargs
-            Passed to `torch.load`.
-        """
-        if self._session is None or path not in self._session.checkpoints:
-            self._load(net_files.read(path, self._KIND, **kwargs), path)
-        elif self._session.checkpoints[path] is not None:
-            self.module.load_state_dict(self._session.checkpoints[path])
-
-    def save_net(self, path: File, **kwargs: Any) -> None:
-        """Save the net itself too, so that `load_net` needs no net of the same shape.
-
-        Parameters
-        ----------
-        **kwargs
-            Passed to `torch.save`.
-        """
-        net_files.write(path, self._KIND, self._state() | {"net": plain(self.net)}, **kwargs)
-
-    def load_net(self, path: File, **kwargs: Any) -> nn.Module:
-        """Load a file of `save_net`, and train its net from now on.
-
-        Parameters
-        ----------
-        **kwargs
-            Passed to `torch.load`.
-        """
-        state = net_files.read(path, self._KIND, **kwargs)
-        if not isinstance(state.get("net"), nn.Module):
-            raise ValueError(f"{path} was not written by {type(self).__name__}.save_net.")
-        self._load(state, path, state["net"])
-        return self.net
-
     def __getstate__(self) -> dict[str, Any]:
         """Leave out what belongs to one fit: callbacks, and the last batch's graph."""
         passing = ("batch_loss", "batch_metrics", "_session")
         return {k: v for k, v in vars(self).items() if k not in passing} | {"callbacks": None}
 
     def _options(self) -> dict[str, Any]:
-        """Return the constructor's keywords."""
         names = ("gamma", "eps", "average_weights", "distributed", "random_state")
         return {name: getattr(self, name) for name in names}
-
-    def _state(self) -> dict[str, Any]:
-        objective = self._objective
-        if self._session is not None:  # a checkpoint, which only one process may be writing
-            objective, feed = copy.copy(objective), self._session.feed
-            objective.calibrate(feed.rows, Ranks(False), feed.val, final=False)
-        weights = {plain_name(name): value for name, value in copy_weights(self.module).items()}
-        return {"learned": objective.learned(), "weights": weights}
-
-    def _to_file(self) -> dict[str, Any]:
-        self._objective.fitted_spec()
-        state = self._state()
-        state["weights"] = {name: value.cpu().numpy() for name, value in state["weights"].items()}
-        return state | {"options": self._options(), "net": net_files.describe(self.net)}
-
-    @classmethod
-    def _from_file(cls, state: dict[str, Any], device: Device, net: nn.Module | None) -> Self:
-        weights = {name: torch.tensor(array) for name, array in state["weights"].items()}
-        net = net_files.rebuild(state["net"], weights) if net is None else net
-        model = cls(net, device=device, **state["options"])
-        model._load(state | {"weights": weights}, "The file")
-        return model
-
-    def _load(self, state: dict[str, Any], source: File, net: nn.Module | None = None) -> None:
-        objective, device = self._objective, self.device
-        with optimizers.undone_on_error(self, objective), torch.random.fork_rng([]):
-            self.net = self.net if net is None else net
-            try:
-                objective.restore(state["learned"], state["weights"])
-                objective.move(device)
-                names = {plain_name(name): name for name in self.module.state_dict()}
-                weights = {names.get(plain_name(k), k): v for k, v in state["weights"].items()}
-                self.module.load_state_dict(weights)
-            except (RuntimeError, KeyError, TypeError) as error:
-                raise ValueError(f"{source} does not match this model's net: {error}") from error
-        self.module.eval()
-        self.optimizer.optimizer.state.clear()
-        optimizers.track(self.optimizer.optimizer, objective, replaced=net is not None)
