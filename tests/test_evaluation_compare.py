@@ -138,6 +138,7 @@ def test_folds_are_shared_repeated_seeded_and_scored_with_their_own_censoring(ca
     assert scores.query("metric == 'brier'")["value"].iloc[0] == pytest.approx(expected.item())
 
 
+@pytest.mark.filterwarnings("ignore:Column .a. lies outside its training range")
 def test_preprocessing_sees_only_the_training_rows():
     X, y = cohort()
     seen = []
