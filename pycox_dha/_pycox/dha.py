@@ -41,10 +41,11 @@ class DHA(PrivateMethods, NeuralModel):
         Where the net runs, such as "cpu". The default is the GPU if there is one.
     n_causes
         The number of competing causes. Events are coded from 0 (censored) to `n_causes`.
-    gamma, eps
-        The strength of harmonic-mean reweighting, and the term that bounds its weights.
-        ``gamma=1`` is none, 10 is the paper's, and ``"auto"`` is as
-        much of that as the events support.
+    gamma
+        The strength of harmonic-mean reweighting. 1 is none, 10 is the paper's, and ``"auto"`` is
+        as much of that as the events support.
+    eps
+        The term that bounds the harmonic weights.
     n_time_samples
         Times drawn for each row in each step.
     sampler
