@@ -104,3 +104,18 @@ def test_a_baseline_never_outlives_the_weights_that_it_was_computed_for():
 def test_validation_rows_without_events_are_refused():
     with pytest.raises(ValueError, match="none of the events"):
         linear().fit(X, TARGET, val_data=(X, (TARGET[0], 0 * TARGET[1])))
+
+
+def test_a_net_may_keep_a_cache_that_changes_shape():
+    class Caching(nn.Linear):
+        def __init__(self):
+            super().__init__(3, 1)
+            self.register_buffer("cache", torch.zeros(0), persistent=False)
+
+        def forward(self, x):
+            self.cache = torch.zeros(len(self.cache) + 1)
+            return super().forward(x)
+
+    model = HarmonicCoxPH(Caching(), random_state=0)
+    log = model.fit(X, TARGET, epochs=3, val_data=(X, TARGET), verbose=False)
+    assert len(log.epochs) == 3

@@ -308,13 +308,11 @@ class RunningLoss:
         self._means.add({"loss": loss}, batch.size, self.objective.mass(batch))
         return loss
 
-    @torch.no_grad()
     def end_epoch(self, ranks: Ranks) -> None:
         """Remember the mean loss and the weights."""
         self._running, self._means = self._means.result(ranks), Means()
         if len(self.modules) > 1:
-            now, earlier = ([*m.parameters(), *m.buffers()] for m in self.modules)
-            torch._foreach_copy_(earlier, now)
+            self.modules[1].load_state_dict(self.modules[0].state_dict())
         elif self.objective.strength.gamma != 1:
             self.modules.append(copy.deepcopy(self.modules[0]).eval())
 
