@@ -9,7 +9,7 @@ import pandas as pd
 from pycox_dha._cli.arguments import EMBEDDED, PYCOX_SETS
 from pycox_dha._cli.covariates import as_found
 from pycox_dha._cli.reading import TableFile
-from pycox_dha._data.checks import select_columns
+from pycox_dha._data.checks import require_columns
 from pycox_dha._data.outcome import Outcome, as_outcome, subject_codes
 
 
@@ -36,7 +36,7 @@ def load_dataset(args: Namespace) -> tuple[pd.DataFrame, Outcome, np.ndarray | N
             f"{args.dataset!r} is neither a file nor one of {', '.join([EMBEDDED, *PYCOX_SETS])}."
         )
     roles = [duration, event] if subject is None else [duration, event, subject]
-    select_columns(rows, roles)
+    require_columns(rows, roles)
     outcome = as_outcome(
         (rows[duration], rows[event]), names={"durations": duration, "events": event}
     )

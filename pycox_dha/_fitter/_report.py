@@ -12,7 +12,7 @@ from pycox_dha._fitter._sample import Columns
 
 def wald_limits(params: pd.Series, errors: pd.Series, alpha: float) -> pd.DataFrame:
     """Return the limits of the coefficients, under lifelines' column names."""
-    margins = special.ndtri(1 - alpha / 2) * errors.to_numpy()
+    margins = _margins(errors, alpha)
     names = [f"{100 * (1 - alpha):g}% {side}-bound" for side in ("lower", "upper")]
     return pd.DataFrame(
         params.to_numpy()[:, None] + np.outer(margins, [-1, 1]), params.index, names
@@ -23,7 +23,7 @@ def wald_limits(params: pd.Series, errors: pd.Series, alpha: float) -> pd.DataFr
 def coefficient_table(params: pd.Series, errors: pd.Series, alpha: float) -> pd.DataFrame:
     """Return lifelines' table of the coefficients."""
     coef, se, percent = params.to_numpy(), errors.to_numpy(), f"{100 * (1 - alpha):g}%"
-    margins, p = special.ndtri(1 - alpha / 2) * se, special.chdtrc(1, (coef / se) ** 2)
+    margins, p = _margins(errors, alpha), special.chdtrc(1, (coef / se) ** 2)
     columns = {
         "coef": coef,
         "exp(coef)": np.exp(coef),
@@ -38,6 +38,10 @@ def coefficient_table(params: pd.Series, errors: pd.Series, alpha: float) -> pd.
         "-log2(p)": -np.log2(p),
     }
     return pd.DataFrame(columns, params.index)
+
+
+def _margins(errors: pd.Series, alpha: float) -> np.ndarray:
+    return special.ndtri(1 - alpha / 2) * errors.to_numpy()
 
 
 def chi_squared_result(statistic: float, degrees: int, name: str) -> StatisticalResult:

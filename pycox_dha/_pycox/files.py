@@ -117,11 +117,11 @@ class Files:
             try:
                 objective.restore(state["learned"], state["weights"])
                 objective.move(device)
-                names = {plain_name(name): name for name in self._objective.module.state_dict()}
+                names = {plain_name(name): name for name in objective.module.state_dict()}
                 weights = {names.get(plain_name(k), k): v for k, v in state["weights"].items()}
-                self._objective.module.load_state_dict(weights)
+                objective.module.load_state_dict(weights)
             except (RuntimeError, KeyError, TypeError) as error:
                 raise ValueError(f"{source} does not match this model's net: {error}") from error
-        self._objective.module.eval()
+        objective.module.eval()
         self.optimizer.optimizer.state.clear()
         optimizers.track(self.optimizer.optimizer, objective, replaced=net is not None)

@@ -195,8 +195,7 @@ class NeuralModel(Predictions, Files, pycox.models.base.SurvBase):
                 needs_validation=epochs is None or hooks.need_validation,
             )
             self._check_target(target, adapted=True)
-            with threads_for(feed.work):
-                return self._train(feed, ranks, epochs, hooks, verbose, metrics, early_stopping)
+            return self._train(feed, ranks, epochs, hooks, verbose, metrics, early_stopping)
 
     def fit_dataloader(
         self,
@@ -227,8 +226,7 @@ class NeuralModel(Predictions, Files, pycox.models.base.SurvBase):
             )
         with self._fitting(ranks):
             feed = feeds.from_stream(self._objective, ranks, dataloader, val_dataloader)
-            with threads_for(feed.work):
-                return self._train(feed, ranks, epochs, hooks, verbose, metrics, early_stopping)
+            return self._train(feed, ranks, epochs, hooks, verbose, metrics, early_stopping)
 
     def lr_finder(
         self,
@@ -302,18 +300,19 @@ class NeuralModel(Predictions, Files, pycox.models.base.SurvBase):
         session = Session(self, self._objective, feed, ranks, hooks, self._score, ours)
         trainer = Trainer(self.module, self.optimizer, session, ranks, self.average_weights)
         self._session = session
-        try:
-            trainer.run(feed.train, 0 if ranks.any(session.on("on_fit_start")) else epochs)
-        except KeyboardInterrupt:  # keeps what was learned
-            session.end()
-            self._objective.calibrate(feed.rows, ranks, feed.val)
-            raise
-        else:
-            session.end()
-            if not hooks.find_rate:
+        with threads_for(feed.work):
+            try:
+                trainer.run(feed.train, 0 if ranks.any(session.on("on_fit_start")) else epochs)
+            except KeyboardInterrupt:  # keeps what was learned
+                session.end()
                 self._objective.calibrate(feed.rows, ranks, feed.val)
-        finally:
-            self._session = None
+                raise
+            else:
+                session.end()
+                if not hooks.find_rate:
+                    self._objective.calibrate(feed.rows, ranks, feed.val)
+            finally:
+                self._session = None
         return self.log
 
     # A loop of the user's own

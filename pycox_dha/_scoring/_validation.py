@@ -18,7 +18,7 @@ from pycox_dha._data.checks import (
     listed,
     per_row,
     refuse_rows,
-    select_columns,
+    require_columns,
     warn,
 )
 from pycox_dha._data.outcome import Outcome, as_outcome, require_events
@@ -108,7 +108,7 @@ class Validation:
             )
         self._X, self._known = X, known
         if only := isinstance(censoring, list) and all(isinstance(c, str) for c in censoring):
-            select_columns(pd.DataFrame(as_pandas(X)), censoring)
+            require_columns(pd.DataFrame(as_pandas(X)), censoring)
             named, sources, censoring = censoring, (), "auto"
         elif sources:
             named, sources = _said_to_read(sources, X)

@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
-from pycox_dha._data.checks import as_vector, select_columns
+from pycox_dha._data.checks import as_vector, require_columns
 from pycox_dha._scoring._hosts import Model
 from pycox_dha.plotting._axes import GUIDE, legend_on_top, new_axes, shifts, wrap
 from pycox_dha.plotting._forest import MODELS, draw_ratios, interval_name, require_fitter
@@ -37,7 +37,7 @@ def plot_hazard_ratios(
     """
     require_fitter(fitter)
     columns = list(fitter.params_.index if columns is None else columns)
-    select_columns(fitter.params_.to_frame().T, columns)
+    require_columns(fitter.params_.to_frame().T, columns)
     ax = new_axes(ax, height=max(3, 1.5 + 0.35 * len(columns)))
     series = [
         np.c_[fit.params_.loc[columns], fit.confidence_intervals_.loc[columns]]
@@ -70,7 +70,7 @@ def plot_gamma_path(path: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """
     if not isinstance(path, pd.DataFrame):
         raise TypeError(f"path must be the table from `gamma_path`, not {type(path).__name__}.")
-    select_columns(path, ["risk_group", "gamma", "events", "gain", "lower", "upper"])
+    require_columns(path, ["risk_group", "gamma", "events", "gain", "lower", "upper"])
     ax, handles, labels = new_axes(ax), [], []
     groups, gammas = path.groupby("risk_group", sort=False), np.unique(path["gamma"])
     spread = np.diff(np.log(gammas)).min(initial=1) / 4

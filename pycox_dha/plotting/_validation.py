@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
-from pycox_dha._data.checks import as_pandas, listed, select_columns
+from pycox_dha._data.checks import as_pandas, listed, require_columns, select_columns
 from pycox_dha.plotting._axes import (
     GUIDE,
     add_band,
@@ -186,7 +186,7 @@ def _series(
     parts = []
     for name, given in named.items():
         table = as_pandas(given)
-        select_columns(table, ["time", *columns])
+        require_columns(table, ["time", *columns])
         if "cause" in table and (one_cause or cause is not None):
             table = _of_cause(table, cause)
         keys = [key for key in ("model", "cause", "time") if key in table]
