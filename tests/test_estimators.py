@@ -108,7 +108,7 @@ def test_scikit_survivals_scorers(name, wrap, low, high):
 
 
 def test_pipelines_and_parallel_searches():
-    pipeline = make_pipeline(StandardScaler(), DHASurvivalAnalysis(layers="additive"))
+    pipeline = make_pipeline(StandardScaler(), DHASurvivalAnalysis(random_state=0))
     grid = {"dhasurvivalanalysis__gamma": [1, 10]}
     search = GridSearchCV(pipeline, grid, cv=2, n_jobs=2, error_score="raise").fit(ARRAY, Y)
     assert search.cv_results_["mean_test_score"].min() > 0.68

@@ -146,8 +146,7 @@ def test_l1_gives_exact_zeros_with_no_standard_error():
 
 
 def test_both_solvers_agree_under_l1():
-    # lifelines loops over the times, and by quarters there are only four.
-    df = ROSSI[["event", "age", "prio", "paro"]].assign(duration=np.ceil(ROSSI.duration / 13))
+    df = ROSSI[["duration", "event", "age", "prio", "paro"]]
     newton, refit = (
         HarmonicCoxFitter(penalizer=0.03, l1_ratio=1, solver=s).fit(df) for s in ("newton", "refit")
     )

@@ -9,6 +9,15 @@ from sksurv.datasets import load_veterans_lung_cancer, load_whas500
 from pycox_dha import DHASurvivalAnalysis, HarmonicCoxSurvivalAnalysis, load, save
 
 PAIRS = ("additive", "pairs")
+CHOICES = [
+    "additive",
+    PAIRS,
+    "trees",
+    "net",
+    ("net", "trees"),
+    ("additive", "net"),
+    (*PAIRS, "net"),
+]
 
 
 def normal(n, p, seed=0):
@@ -178,8 +187,7 @@ def test_every_level_of_a_large_category_has_its_own_effect(n_rows):
     rng = np.random.default_rng(0)
     effects, site = rng.normal(0, 0.7, 3000), rng.choice(3000, n_rows)
     X = normal(n_rows, 1).assign(site=[f"s{s}" for s in site], region=[f"r{s % 50}" for s in site])
-    options = {"layers": "additive"} if n_rows > 1500 else {}
-    model = fit(X, outcome(effects[site] + 0.5 * X.x0), **options)
+    model = fit(X, outcome(effects[site] + 0.5 * X.x0))
     rows = pd.DataFrame({"x0": 0, "site": [f"s{s}" for s in range(3000)], "region": "r0"})
     seen = np.bincount(site, minlength=3000)
     found = np.log(-np.log1p(-model.predict_risk(rows[seen > 1], 0.5)))
@@ -268,7 +276,7 @@ def test_frailty_within_subjects_is_not_taken_for_signal():
     assert grouped.predict_risk(normal(500, 10, 9), 1).std() < 0.04
 
 
-@pytest.mark.parametrize("layers", ["additive", "net", ("net", "trees"), (*PAIRS, "net")])
+@pytest.mark.parametrize("layers", CHOICES)
 def test_every_choice_of_layers_takes_causes_visits_and_gamma_and_is_saved(layers, tmp_path):
     x, (durations, events), hazards = simulate.competing(3000, 0)
     lower, upper = durations * np.where(events, 0.9, 1), np.where(events, 1.1 * durations, np.inf)

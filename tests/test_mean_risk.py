@@ -123,7 +123,8 @@ def test_the_mean_risk_holds_on_a_wide_table_with_nothing_held_out(kind):
     assert risk == pytest.approx(1 - KaplanMeierFitter().fit(*target).predict(1), abs=0.04)
 
 
-@pytest.mark.parametrize(("kind", "end"), [(PycoxDHA, 12), (EstimatorDHA, 12), (EstimatorDHA, 24)])
+@pytest.mark.parametrize("kind", [PycoxDHA, EstimatorDHA])
+@pytest.mark.parametrize("end", [12, 24])
 def test_a_last_spike_is_not_held(kind, end):
     rng, month = np.random.default_rng(0), np.arange(1, 30)
     alive = np.cumprod(1 - np.where(month % 12, 0.01, 0.25))

@@ -208,22 +208,24 @@ def test_cross_validation_keeps_copies_in_one_fold():
 
 
 @every_model
+@pytest.mark.parametrize(
+    "convert", [pl.from_pandas, pa.Table.from_pandas, pa.RecordBatch.from_pandas]
+)
 @briefly
-def test_other_tables_are_matched_by_name_and_checked(kind):
+def test_other_tables_are_matched_by_name_and_checked(kind, convert):
     x, (durations, events) = simulate.exponential(200)
     x = pd.DataFrame(x, columns=["age", "dose", "lab"])
     y, model = pd.DataFrame({"event": events, "duration": durations}), kind(gamma=1)
     if isinstance(model.model, HarmonicCoxFitter):
-        model.model.fit(pl.from_pandas(x.join(y)))
+        model.model.fit(convert(x.join(y)))
     else:
         options = {} if kind.imputes else {"verbose": False}
-        model.model.fit(pl.from_pandas(x), pa.Table.from_pandas(y), **options)
+        model.model.fit(convert(x), convert(y), **options)
     expected = kind(gamma=1).fit(x, durations, events).survival(x, [2, 8])
-    for convert in (pl.from_pandas, pa.Table.from_pandas, pa.RecordBatch.from_pandas):
-        found = model.survival(convert(x.iloc[:, ::-1]), [2, 8])
-        np.testing.assert_allclose(found, expected, atol=1e-6)
-        with pytest.raises(ValueError, match="'dose' is missing"):
-            model.survival(convert(x.rename(columns={"dose": "mg"})), 2)
+    found = model.survival(convert(x.iloc[:, ::-1]), [2, 8])
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+    with pytest.raises(ValueError, match="'dose' is missing"):
+        model.survival(convert(x.rename(columns={"dose": "mg"})), 2)
     # As `groupby().agg` leaves them. pandas finds 'age' among these, but no column has that name.
     paired = x.set_axis(pd.MultiIndex.from_product([x.columns, ["mean"]]), axis=1)
     with pytest.raises(ValueError, match="'lab' is missing"):
